@@ -1,0 +1,1 @@
+"""RWKV image restoration: CRWKV and OmniRWKVSR as a BasicSR plugin."""

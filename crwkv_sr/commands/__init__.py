@@ -1,0 +1,1 @@
+"""One module per `crwkv-sr` command, each with `add_arguments(parser)` and `run(args)`."""

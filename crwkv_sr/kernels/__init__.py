@@ -1,0 +1,5 @@
+"""Points `crwkv_sr.kernels` at the top-level `kernels/` folder of a checkout. A wheel holds the kernels themselves here."""
+
+from pathlib import Path
+
+__path__ = [str(Path(__file__).resolve().parents[2] / "kernels")]
