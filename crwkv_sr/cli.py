@@ -1,0 +1,45 @@
+"""The `crwkv-sr` command line: one subcommand per module in `crwkv_sr.commands`."""
+
+import argparse
+import importlib
+import pkgutil
+import sys
+from collections.abc import Sequence
+
+from crwkv_sr import commands
+from crwkv_sr.errors import InputError
+from crwkv_sr.version import __version__
+
+PROGRAM = "crwkv-sr"
+
+
+def build_parser() -> argparse.ArgumentParser:
+    """Each command is described by its module's docstring, whose first line goes in the list of commands."""
+    parser = argparse.ArgumentParser(
+        prog=PROGRAM, description="RWKV image restoration: denoising and super-resolution."
+    )
+    parser.add_argument("--version", action="version", version=f"{PROGRAM} {__version__}")
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command", required=True)
+    for found in pkgutil.iter_modules(commands.__path__):
+        if not found.name.startswith("_"):
+            module = importlib.import_module(f"{commands.__name__}.{found.name}")
+            about = module.__doc__ or ""
+            subparser = subparsers.add_parser(found.name, help=about.partition("\n")[0], description=about)
+            module.add_arguments(subparser)
+            subparser.set_defaults(run=module.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit code: 2 for bad input, 1 for a system error, 130 for Ctrl-C."""
+    args = build_parser().parse_args(argv)
+    try:
+        return args.run(args)
+    except InputError as error:
+        message, code = f"error: {error}", 2
+    except OSError as error:
+        message, code = f"error: {error}", 1
+    except KeyboardInterrupt:
+        message, code = "interrupted", 130
+    print(f"{PROGRAM} {args.command}: {message}", file=sys.stderr)
+    return code

@@ -1,0 +1,18 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+# Triton reads this when a kernel is defined, so it is set before any test module imports the package.
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+
+@pytest.fixture(scope="session")
+def data_root():
+    """The folder of benchmark sets. Skips the test where there is none."""
+    root = Path(os.environ.get("CRWKV_SR_DATA") or Path(__file__).parents[1] / "datasets").resolve()
+    if not any(path.is_dir() for path in root.glob("*")):
+        pytest.skip(f"no data sets in {root}: set CRWKV_SR_DATA (see datasets/README.md)")
+    return root
