@@ -1,4 +1,4 @@
-"""Points `crwkv_sr.kernels` at the top-level `kernels/` folder of a checkout. A wheel holds the kernels themselves here."""
+"""Points `crwkv_sr.kernels` at the top-level `kernels/` folder of a checkout. A wheel has the kernels here."""
 
 from pathlib import Path
 

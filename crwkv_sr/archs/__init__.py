@@ -1,0 +1,7 @@
+"""The two networks. They need torch alone, and take and give [B, C, H, W] in 0..1."""
+
+from .crwkv_arch import CRWKV
+from .omnirwkvsr_arch import OmniRWKVSR
+from .rebuild import from_state
+
+__all__ = ["CRWKV", "OmniRWKVSR", "from_state"]

@@ -1,0 +1,104 @@
+"""CRWKV: Chen et al., "Multi-View Learning with Context-Guided Receptance for Image Denoising", arXiv 2505.02705."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ..errors import InputError
+from ..layers import CRM, Block, ChannelMix, Conv, Depth, FrequencyMix, Stage, TokenShift
+from ..layers.shifts import OFFSETS
+from .switches import Switches, check_choice, check_counts, check_images, check_whole
+
+
+class CRWKV(nn.Module):
+    """A four-level U-Net of RWKV blocks that predicts a correction to its input.
+
+    num_blocks: blocks at each level, in the encoder and again in the decoder; the last is the latent level.
+    num_fmix_blocks: how many of those, the first ones, have FMix for CRM. By default the latent ones and no others.
+    shift: "cts", "cts+", "quad", "bi", "uni", or "cts-release" as in the authors' code.
+    shift_in: "both", "crm", "cmix" or "none".
+    residual_scale, head_scale: γ's start value and a factor on the head's. Short runs learn faster with both small.
+    """
+
+    upscale = 1
+    size_multiple = 8
+
+    def __init__(
+        self,
+        *,
+        inp_channels: int = 3,
+        out_channels: int = 3,
+        dim: int = 48,
+        num_blocks: Sequence[int] = (3, 4, 4, 6),
+        num_refinement_blocks: int = 4,
+        num_fmix_blocks: Sequence[int] | None = None,
+        shift: str = "cts",
+        shift_in: str = "both",
+        hidden_ratio: float = 4,
+        residual_scale: float = 1.0,
+        head_scale: float = 1.0,
+        gradient_checkpointing: bool = False,
+    ) -> None:
+        super().__init__()
+        check_whole(1, inp_channels=inp_channels, out_channels=out_channels, dim=dim)
+        check_whole(0, num_refinement_blocks=num_refinement_blocks)
+        check_counts("num_blocks", num_blocks, 4)
+        fmix = (0, 0, 0, num_blocks[3]) if num_fmix_blocks is None else num_fmix_blocks
+        check_counts("num_fmix_blocks", fmix, 4)
+        check_choice("shift", shift, OFFSETS)
+        check_choice("shift_in", shift_in, ("both", "crm", "cmix", "none"))
+        if dim % 2:
+            raise InputError(f"dim must be even, not {dim}")
+        if any(some > total for some, total in zip(fmix, num_blocks, strict=True)):
+            raise InputError(f"num_fmix_blocks {list(fmix)} exceeds num_blocks {list(num_blocks)}")
+        if dim * hidden_ratio < 1 or dim * hidden_ratio % 1:
+            raise InputError(f"hidden_ratio must make a whole number of channels from dim {dim}, not be {hidden_ratio}")
+        self.in_channels, self.out_channels = inp_channels, out_channels
+        self.switches = Switches(shift=(shift, "cts"))
+
+        def block(width: int, depth: Depth, use_fmix: bool) -> Block:
+            crm_shift, cmix_shift = (
+                TokenShift(dim=width, pattern=shift) if shift_in in (part, "both") else None for part in ("crm", "cmix")
+            )
+            spatial = FrequencyMix(dim=width) if use_fmix else CRM(dim=width, shift=crm_shift, depth=depth)
+            channel = ChannelMix(dim=width, hidden=round(width * hidden_ratio), shift=cmix_shift, depth=depth)
+            return Block(dim=width, spatial=spatial, channel=channel, residual_scale=residual_scale)
+
+        def stage(width: int, count: int, fmix_count: int) -> Stage:
+            blocks = (block(width, Depth(i, count), i < fmix_count) for i in range(count))
+            return Stage(blocks, gradient_checkpointing=gradient_checkpointing)
+
+        widths = (dim, 2 * dim, 4 * dim)
+        self.stem = Conv(inp_channels, dim)
+        self.encoders = nn.ModuleList(stage(c, num_blocks[i], fmix[i]) for i, c in enumerate(widths))
+        self.downs = nn.ModuleList(Conv(c, c // 2, bias=False) for c in widths)
+        self.latent = stage(8 * dim, num_blocks[3], fmix[3])
+        self.ups = nn.ModuleList(Conv(2 * c, 4 * c, bias=False) for c in widths)
+        # The top level keeps both halves of the joined map, so its decoder is twice as wide as its encoder.
+        self.reduces = nn.ModuleList([nn.Identity(), *(Conv(2 * c, c, size=1) for c in widths[1:])])
+        self.decoders = nn.ModuleList(stage(max(c, 2 * dim), num_blocks[i], fmix[i]) for i, c in enumerate(widths))
+        self.refinement = stage(2 * dim, num_refinement_blocks, 0)
+        self.head = Conv(2 * dim, out_channels)
+        self.head.shrink(head_scale)
+
+    def forward(self, image: Tensor) -> Tensor:
+        check_images(image, self.in_channels)
+        height, width = image.shape[2:]
+        padded = F.pad(image, (0, -width % self.size_multiple, 0, -height % self.size_multiple), mode="replicate")
+        x = self.stem(padded.permute(0, 2, 3, 1))
+        skips = []
+        for encoder, down in zip(self.encoders, self.downs, strict=True):
+            skips.append(encoder(x))
+            x = _resample(F.pixel_unshuffle, down(skips[-1]))
+        x = self.latent(x)
+        for level in (2, 1, 0):
+            x = torch.cat([_resample(F.pixel_shuffle, self.ups[level](x)), skips.pop()], -1)
+            x = self.decoders[level](self.reduces[level](x))
+        correction = self.head(self.refinement(x)).permute(0, 3, 1, 2)[..., :height, :width]
+        return (image + correction if self.in_channels == self.out_channels else correction).contiguous()
+
+
+def _resample(shuffle: Callable[[Tensor, int], Tensor], x: Tensor) -> Tensor:
+    return shuffle(x.permute(0, 3, 1, 2), 2).permute(0, 2, 3, 1).contiguous()

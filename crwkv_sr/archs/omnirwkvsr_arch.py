@@ -1,0 +1,100 @@
+"""OmniRWKVSR: Lu et al., "Exploring Linear Attention Alternative for Single Image Super-Resolution" (2502.00404)."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ..errors import InputError
+from ..layers import MLP, VRSM, Block, ChannelMix, Conv, Depth, OmniShift, Stage, TokenShift
+from .switches import Switches, check_choice, check_counts, check_images, check_whole
+
+_VARIANCE_FLOOR = 1e-4  # keeps a flat image's rounding noise from being blown up to unit spread
+
+
+class OmniRWKVSR(nn.Module):
+    """Residual groups of RWKV-6 blocks at the input's size, then a pixel shuffle.
+
+    depths: blocks in each group.
+    shift: "omni-quad", "omni" (identity and 1, 3 and 5 pixel kernels) or "quad". `dilation` spreads the kernels.
+    channel_mix: "vrcm" or "mlp".
+    scans: 2 for rows and columns, 1 for rows alone. `bidirectional` also runs each from its end.
+    bicubic_base: add a bicubic enlargement of the input to the output, which speeds up short runs.
+    residual_scale, head_scale: γ's start value and a factor on the head's.
+    """
+
+    size_multiple = 1
+
+    def __init__(
+        self,
+        *,
+        upscale: int = 4,
+        in_chans: int = 3,
+        embed_dim: int = 96,
+        depths: Sequence[int] = (4, 4, 4, 4),
+        head_size: int = 16,
+        shift: str = "omni-quad",
+        channel_mix: str = "vrcm",
+        scans: int = 2,
+        bidirectional: bool = False,
+        dilation: int = 1,
+        bicubic_base: bool = False,
+        hidden_ratio: float = 4,
+        residual_scale: float = 0.1,
+        head_scale: float = 1.0,
+        gradient_checkpointing: bool = False,
+    ) -> None:
+        super().__init__()
+        check_whole(1, upscale=upscale, in_chans=in_chans, embed_dim=embed_dim, head_size=head_size, dilation=dilation)
+        check_counts("depths", depths)
+        check_choice("shift", shift, ("omni-quad", "omni", "quad"))
+        check_choice("channel_mix", channel_mix, ("vrcm", "mlp"))
+        check_choice("scans", scans, (1, 2))
+        check_choice("bidirectional", bidirectional, (False, True))
+        check_choice("bicubic_base", bicubic_base, (False, True))
+        dim, hidden = embed_dim, round(embed_dim * hidden_ratio)
+        check_whole(1, **{"embed_dim x hidden_ratio": hidden})
+        if dim % head_size:
+            raise InputError(f"embed_dim {dim} must be a multiple of head_size {head_size}")
+        self.upscale, self.bicubic_base = upscale, bicubic_base
+        self.in_channels = self.out_channels = in_chans
+        self.switches = Switches(
+            bidirectional=(bool(bidirectional), False), dilation=(dilation, 1), bicubic_base=(bool(bicubic_base), False)
+        )
+
+        def new_shift() -> nn.Module:
+            if shift == "quad":
+                return TokenShift(dim=dim, pattern=shift)
+            return OmniShift(dim=dim, pattern=shift, dilation=dilation)
+
+        def block(depth: Depth) -> Block:
+            shifts = [new_shift() for _ in range(scans)]
+            spatial = VRSM(dim=dim, head_size=head_size, shifts=shifts, bidirectional=bool(bidirectional), depth=depth)
+            channel = (
+                ChannelMix(dim=dim, hidden=hidden, shift=new_shift(), depth=depth)
+                if channel_mix == "vrcm"
+                else MLP(dim=dim, hidden=hidden)
+            )
+            return Block(dim=dim, spatial=spatial, channel=channel, residual_scale=residual_scale)
+
+        self.stem = Conv(in_chans, dim)
+        self.groups = nn.ModuleList(
+            Stage((block(Depth(i, count)) for i in range(count)), gradient_checkpointing=gradient_checkpointing)
+            for count in depths
+        )
+        self.group_convs = nn.ModuleList(Conv(dim, dim) for _ in depths)
+        self.body_conv = Conv(dim, dim)
+        self.head = Conv(dim, in_chans * upscale**2)
+        self.head.shrink(head_scale)
+
+    def forward(self, image: Tensor) -> Tensor:
+        check_images(image, self.in_channels)
+        mean = image.mean((2, 3), keepdim=True)
+        spread = torch.sqrt((image - mean).square().mean((1, 2, 3), keepdim=True) + _VARIANCE_FLOOR)
+        x = shallow = self.stem(((image - mean) / spread).permute(0, 2, 3, 1))
+        for group, conv in zip(self.groups, self.group_convs, strict=True):
+            x = x + conv(group(x))
+        detail = F.pixel_shuffle(self.head(self.body_conv(x) + shallow).permute(0, 3, 1, 2), self.upscale)
+        base = F.interpolate(image, scale_factor=self.upscale, mode="bicubic") if self.bicubic_base else mean
+        return (base + spread * detail).contiguous()

@@ -1,0 +1,22 @@
+"""The parts of both networks. Every layer takes and gives channels-last maps, [B, H, W, C]."""
+
+from .block import Block, Conv, Stage
+from .channel_mix import MLP, ChannelMix
+from .frequency_mix import FrequencyMix
+from .shifts import OmniShift, TokenShift
+from .spatial_mix import CRM, VRSM
+from .start_values import Depth
+
+__all__ = [
+    "CRM",
+    "MLP",
+    "VRSM",
+    "Block",
+    "ChannelMix",
+    "Conv",
+    "Depth",
+    "FrequencyMix",
+    "OmniShift",
+    "Stage",
+    "TokenShift",
+]

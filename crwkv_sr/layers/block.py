@@ -1,0 +1,54 @@
+"""The residual block, and what stands between blocks."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+
+class Block(nn.Module):
+    """z = x + γ1 ⊙ spatial(LN x), then y = z + γ2 ⊙ channel(LN z)."""
+
+    def __init__(self, *, dim: int, spatial: nn.Module, channel: nn.Module, residual_scale: float) -> None:
+        super().__init__()
+        self.norm1 = nn.LayerNorm(dim)
+        self.spatial = spatial
+        self.scale1 = nn.Parameter(torch.full((dim,), float(residual_scale)))
+        self.norm2 = nn.LayerNorm(dim)
+        self.channel = channel
+        self.scale2 = nn.Parameter(torch.full((dim,), float(residual_scale)))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x + self.scale1 * self.spatial(self.norm1(x))
+        return x + self.scale2 * self.channel(self.norm2(x))
+
+
+class Stage(nn.ModuleList):
+    """Blocks in a row. With `gradient_checkpointing`, each runs again in backward and keeps no activations."""
+
+    def __init__(self, blocks: Iterable[Block], *, gradient_checkpointing: bool = False) -> None:
+        super().__init__(blocks)
+        self.gradient_checkpointing = gradient_checkpointing
+
+    def forward(self, x: Tensor) -> Tensor:
+        recompute = self.gradient_checkpointing and torch.is_grad_enabled()
+        for block in self:
+            x = checkpoint(block, x, use_reentrant=False, preserve_rng_state=False) if recompute else block(x)
+        return x
+
+
+class Conv(nn.Conv2d):
+    """A size-keeping convolution of a channels-last map. Under autocast the result keeps the input's precision."""
+
+    def __init__(self, inputs: int, outputs: int, *, size: int = 3, bias: bool = True) -> None:
+        super().__init__(inputs, outputs, size, padding=size // 2, bias=bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1).to(x.dtype).contiguous()
+
+    @torch.no_grad()
+    def shrink(self, factor: float) -> None:
+        """Scale the start values."""
+        for parameter in self.parameters():
+            parameter.mul_(factor)

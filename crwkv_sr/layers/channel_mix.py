@@ -1,0 +1,40 @@
+"""The second half of a block: mixing across channels."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ..ops import fused
+from .start_values import Depth
+
+
+class ChannelMix(nn.Module):
+    """σ(W_r x_r) ⊙ W_v relu(W_k x_k)², with x_p = μ_p ⊙ x + (1 - μ_p) ⊙ shift(x).
+
+    CRWKV's CMix and OmniRWKVSR's VRCM differ only in the shift.
+    """
+
+    def __init__(self, *, dim: int, hidden: int, shift: nn.Module | None, depth: Depth) -> None:
+        super().__init__()
+        self.shift = shift
+        if shift is not None:
+            self.mix = nn.Parameter(torch.stack([depth.mix(dim), depth.mix(dim)]))  # rows: k, r
+        self.key = nn.Linear(dim, hidden, bias=False)
+        self.value = nn.Linear(hidden, dim, bias=False)
+        self.receptance = nn.Linear(dim, dim, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        xk, xr = (x, x) if self.shift is None else fused.mix(x, self.shift(x), self.mix)
+        return fused.gate(self.receptance(xr), self.value(fused.squared_relu(self.key(xk))))
+
+
+class MLP(nn.Module):
+    """W_v GELU(W_k x), which OmniRWKVSR's ablation puts in VRCM's place."""
+
+    def __init__(self, *, dim: int, hidden: int) -> None:
+        super().__init__()
+        self.key = nn.Linear(dim, hidden, bias=False)
+        self.value = nn.Linear(hidden, dim, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.value(F.gelu(self.key(x)))

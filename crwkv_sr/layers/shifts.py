@@ -1,0 +1,79 @@
+"""Shifts: how a pixel sees its neighbours before each projection."""
+
+from itertools import accumulate
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ..ops import fused
+
+_AXIAL = ((0, -1), (0, 1), (-1, 0), (1, 0))
+_CTS = (*_AXIAL, (0, -2), (0, 2), (-2, 0), (2, 0), (-1, -1), (1, 1), (-1, 1), (1, -1))
+
+# The source pixel (dy, dx) of each band of channels.
+OFFSETS = {
+    "uni": _AXIAL[:1],
+    "bi": _AXIAL[:2],
+    "quad": _AXIAL,
+    "cts": _CTS,
+    "cts+": (*_CTS, (0, -3), (0, 3), (-3, 0), (3, 0)),
+    # What the code of CRWKV's authors computes: it moves along x where the paper moves along y.
+    "cts-release": _CTS[0:2] * 2 + _CTS[4:6] * 2 + _CTS[8:10] * 2,
+}
+OMNI_SIZES = {"omni-quad": (1, 3, 5, 7), "omni": (1, 3, 5)}
+
+
+def bands(dim: int, pattern: str) -> tuple[fused.Band, ...]:
+    """Share the channels among a pattern's offsets in proportion to 1 / Manhattan distance."""
+    offsets = OFFSETS[pattern]
+    shares = list(accumulate((6 // (abs(dy) + abs(dx)) for dy, dx in offsets), initial=0))
+    edges = [dim * share // shares[-1] for share in shares]
+    return tuple((edges[i], edges[i + 1], dy, dx) for i, (dy, dx) in enumerate(offsets) if edges[i] < edges[i + 1])
+
+
+class TokenShift(nn.Module):
+    """Each band of channels is taken from one neighbour. "cts" is CRWKV's context-guided shift."""
+
+    def __init__(self, *, dim: int, pattern: str) -> None:
+        super().__init__()
+        self.bands = bands(dim, pattern)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return fused.shift(x, self.bands)
+
+
+class OmniShift(nn.Module):
+    """a0 x + a1 dw1(x) + a2 dw3(x) + a3 dw5(x), and for "omni-quad" also + a4 dw7(x) + a5 QShift(x)."""
+
+    fixed: Tensor
+
+    def __init__(self, *, dim: int, pattern: str, dilation: int = 1) -> None:
+        super().__init__()
+        sizes = OMNI_SIZES[pattern]
+        self.dilation = dilation
+        self.kernels = nn.ParameterList(torch.empty(dim, size, size).uniform_(-1 / size, 1 / size) for size in sizes)
+        # The terms with nothing to learn, as 3x3 kernels: the identity, then QShift.
+        fixed = torch.zeros(2 if pattern == "omni-quad" else 1, dim, 3, 3)
+        fixed[0, :, 1, 1] = 1
+        for start, stop, dy, dx in bands(dim, "quad"):
+            fixed[1:, start:stop, 1 + dy, 1 + dx] = 1
+        self.register_buffer("fixed", fixed, persistent=False)
+        self.weights = nn.Parameter(torch.full((len(sizes) + len(fixed),), 0.5))
+
+    def kernel(self) -> Tensor:
+        """All terms as one depthwise kernel [C, K, K]. Never cached: EMA changes weights behind a module's back."""
+        terms = [self.fixed[0], *(self._dilated(kernel) for kernel in self.kernels), *self.fixed[1:]]
+        size = max(term.shape[-1] for term in terms)
+        padded = torch.stack([F.pad(term, [(size - term.shape[-1]) // 2] * 4) for term in terms])
+        return (self.weights[:, None, None, None] * padded).sum(0)
+
+    def _dilated(self, kernel: Tensor) -> Tensor:
+        if self.dilation == 1:
+            return kernel
+        gap = self.dilation - 1
+        spread = F.pad(kernel[:, :, None, :, None], (0, gap, 0, 0, 0, gap))
+        return spread.flatten(3).flatten(1, 2)[:, :-gap, :-gap]
+
+    def forward(self, x: Tensor) -> Tensor:
+        return fused.depthwise(x, self.kernel())

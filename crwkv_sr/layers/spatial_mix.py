@@ -1,0 +1,87 @@
+"""The first half of a block: mixing across the whole map by a WKV scan."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from ..ops import bi_wkv, fused, wkv6
+from .start_values import Depth, zigzag
+
+
+class CRM(nn.Module):
+    """CRWKV's W_o [σ(W_r x_r) ⊙ bi_wkv(w/T, u/T, W_k x_k, W_v x_v)], with x_p = μ_p ⊙ x + (1 - μ_p) ⊙ shift(x)."""
+
+    def __init__(self, *, dim: int, shift: nn.Module | None, depth: Depth) -> None:
+        super().__init__()
+        self.shift = shift
+        if shift is not None:
+            rows = depth.mix(dim), depth.mix(dim) + 0.3 * depth.rho, depth.mix(dim, 0.5)
+            self.mix = nn.Parameter(torch.stack(rows))  # rows: k, v, r
+        self.decay = nn.Parameter(depth.decay(dim, -5, 3))
+        self.bonus = nn.Parameter(math.log(0.3) + 0.5 * zigzag(dim))
+        self.key = nn.Linear(dim, dim, bias=False)
+        self.value = nn.Linear(dim, dim, bias=False)
+        self.receptance = nn.Linear(dim, dim, bias=False)
+        self.output = nn.Linear(dim, dim, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        xk, xv, xr = (x, x, x) if self.shift is None else fused.mix(x, self.shift(x), self.mix)
+        k, v = self.key(xk).flatten(1, 2), self.value(xv).flatten(1, 2)
+        wide = torch.promote_types(self.decay.dtype, torch.float32)  # w/T underflows in float16
+        y = bi_wkv(self.decay.to(wide) / k.shape[1], self.bonus.to(wide) / k.shape[1], k, v)
+        return self.output(fused.gate(self.receptance(xr), y.view(x.shape)))
+
+
+class Scan(nn.Module):
+    """What each scan of VRSM has to itself. It gives the inputs x + s ⊙ (μ_p + α ⊙ s + β), with s = shift(x)."""
+
+    def __init__(self, *, dim: int, head_size: int, shift: nn.Module, depth: Depth) -> None:
+        super().__init__()
+        self.shift = shift
+        half, full = 1 - depth.mix(dim, 0.5), 1 - depth.mix(dim)
+        self.mix = nn.Parameter(torch.stack([half, full, full - 0.3 * depth.rho, half, full]))  # rows: r, k, v, g, w
+        self.alpha = nn.Parameter(torch.zeros(dim))
+        self.beta = nn.Parameter(torch.zeros(dim))
+        self.decay = nn.Parameter(depth.decay(dim, -6, -1))
+        self.bonus = nn.Parameter((depth.rho * torch.linspace(1, 0, dim) + 0.1 * zigzag(dim)).view(-1, head_size))
+        self.output_scale = nn.Parameter(torch.ones(dim))
+        self.gate_scale = nn.Parameter(torch.ones(dim))
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        return fused.modulate(x, self.shift(x), self.mix, self.alpha, self.beta)
+
+
+class VRSM(nn.Module):
+    """OmniRWKVSR's (γ1 ⊙ x + LN(γ2 ⊙ o_1 + γ3 ⊙ o_2)) ⊙ σ(γ4 ⊙ g_1 + γ5 ⊙ g_2).
+
+    o_1 is WKV6 along the rows and o_2 along the columns; there is one scan for each of `shifts`. The scans share the
+    five projections. The second works in place: its shift is learned for the map as it lies, not for the transpose.
+    """
+
+    def __init__(
+        self, *, dim: int, head_size: int, shifts: Sequence[nn.Module], bidirectional: bool, depth: Depth
+    ) -> None:
+        super().__init__()
+        self.bidirectional = bidirectional
+        self.scans = nn.ModuleList(Scan(dim=dim, head_size=head_size, shift=shift, depth=depth) for shift in shifts)
+        self.receptance = nn.Linear(dim, dim, bias=False)
+        self.key = nn.Linear(dim, dim, bias=False)
+        self.value = nn.Linear(dim, dim, bias=False)
+        self.gate = nn.Linear(dim, dim, bias=False)
+        self.decay = nn.Linear(dim, dim, bias=False)
+        nn.init.zeros_(self.decay.weight)
+        self.skip = nn.Parameter(torch.ones(dim))
+        self.norm = nn.LayerNorm(dim)
+
+    def forward(self, x: Tensor) -> Tensor:
+        outputs, gates = [], []
+        for scan, width in zip(self.scans, (1, x.shape[2]), strict=False):
+            xr, xk, xv, xg, xw = scan(x)
+            maps = self.receptance(xr), self.key(xk), self.value(xv), self.decay(xw) + scan.decay
+            r, k, v, w = (p.flatten(1, 2).unflatten(2, scan.bonus.shape) for p in maps)
+            o = wkv6(r, k, v, w, scan.bonus, bidirectional=self.bidirectional, width=width)
+            outputs.append(scan.output_scale * o.view(x.shape))
+            gates.append(scan.gate_scale * self.gate(xg))
+        return fused.gate(sum(gates[1:], gates[0]), self.skip * x + self.norm(sum(outputs[1:], outputs[0])))

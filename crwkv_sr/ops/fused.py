@@ -1,0 +1,49 @@
+"""Element-wise and neighbourhood helpers of the layers. Maps are [B, H, W, C]."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+Band = tuple[int, int, int, int]  # channels start..stop read the pixel at (y + dy, x + dx): (start, stop, dy, dx)
+
+
+def shift(x: Tensor, bands: Sequence[Band]) -> Tensor:
+    """Move each band of channels by its offset, with zeros beyond the border."""
+    _, height, width, _ = x.shape
+    reach = max(max(abs(dy), abs(dx)) for _, _, dy, dx in bands)
+    x = F.pad(x, (0, 0, reach, reach, reach, reach))
+    parts = x.split([stop - start for start, stop, _, _ in bands], -1)
+    moved = [
+        part.narrow(1, reach + dy, height).narrow(2, reach + dx, width)
+        for part, (_, _, dy, dx) in zip(parts, bands, strict=True)
+    ]
+    return torch.cat(moved, -1)
+
+
+def depthwise(x: Tensor, kernel: Tensor) -> Tensor:
+    """Correlate each channel with its own odd kernel [C, K, K], with zeros beyond the border."""
+    y = F.conv2d(x.permute(0, 3, 1, 2), kernel[:, None], padding=kernel.shape[-1] // 2, groups=kernel.shape[0])
+    return y.permute(0, 2, 3, 1)
+
+
+def mix(x: Tensor, shifted: Tensor, mu: Tensor) -> list[Tensor]:
+    """μ ⊙ x + (1 - μ) ⊙ shifted, for each row μ of mu [P, C]."""
+    return [shifted + row * (x - shifted) for row in mu.unbind()]
+
+
+def modulate(x: Tensor, shifted: Tensor, mu: Tensor, alpha: Tensor, beta: Tensor) -> list[Tensor]:
+    """x + s ⊙ (μ + α ⊙ s + β) with s = shifted, for each row μ of mu [P, C]."""
+    common = x + shifted * (alpha * shifted + beta)
+    return [common + row * shifted for row in mu.unbind()]
+
+
+def squared_relu(x: Tensor) -> Tensor:
+    x = F.relu(x)
+    return x * x
+
+
+def gate(r: Tensor, x: Tensor) -> Tensor:
+    """σ(r) ⊙ x."""
+    return torch.sigmoid(r) * x
