@@ -19,7 +19,7 @@ def build_parser() -> argparse.ArgumentParser:
         prog=PROGRAM, description="RWKV image restoration: denoising and super-resolution."
     )
     parser.add_argument("--version", action="version", version=f"{PROGRAM} {__version__}")
-    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command", required=True)
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command")
     for found in pkgutil.iter_modules(commands.__path__):
         if not found.name.startswith("_"):
             module = importlib.import_module(f"{commands.__name__}.{found.name}")
@@ -32,13 +32,16 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit code: 2 for bad input, 1 for a system error, 130 for Ctrl-C."""
-    args = build_parser().parse_args(argv)
+    parser = build_parser()
+    args = parser.parse_args(argv)
+    if args.command is None:
+        parser.exit(2, parser.format_help())
     try:
         return args.run(args)
     except InputError as error:
         message, code = f"error: {error}", 2
     except OSError as error:
-        message, code = f"error: {error}", 1
+        message, code = f"error: {error.strerror}: {error.filename}" if error.filename else f"error: {error}", 1
     except KeyboardInterrupt:
         message, code = "interrupted", 130
     print(f"{PROGRAM} {args.command}: {message}", file=sys.stderr)
