@@ -80,9 +80,19 @@ def read_image(path: str | os.PathLike[str]) -> np.ndarray:
 
 
 def probe(data: bytes, name: str) -> Header:
-    """Return the header of an encoded image, or refuse it. Only `decode` notices damage past the header."""
+    """Return the header of an encoded image, or refuse it. Damage past the header goes unnoticed."""
     with _naming(name):
         return _open(data, name)[1]
+
+
+def verify(data: bytes, name: str) -> None:
+    """Refuse a damaged image at the least cost: a PNG by its checksums, any other by decoding it."""
+    with _naming(name):
+        image, header = _open(data, name)
+        if header.format == "PNG" and b"eXIf" not in data:
+            image.verify()
+        else:
+            decode(data, name)
 
 
 def decode(data: bytes, name: str, *, upright: bool = True) -> np.ndarray:

@@ -1,0 +1,138 @@
+"""RestorationDataset: folders or LMDBs, paired or degraded on the fly, alone or mixed."""
+
+import os
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+from torch.utils.data import Dataset, get_worker_info
+
+from crwkv_sr.data import pixels, values
+from crwkv_sr.data.patches import Patches
+from crwkv_sr.data.source import GT, LQ, Source
+from crwkv_sr.errors import InputError
+
+_SOURCE_KEYS = Source.KEYS | Patches.KEYS
+_CHANNELS = {"rgb": 3, "grey": 1, "gray": 1, "y": 3}
+_BT601 = np.array([65.481, 128.553, 24.966], np.float32) / 255
+
+
+class RestorationDataset(Dataset[dict[str, Any]]):
+    """Items are {lq, gt: [C, H, W] float32 in 0..1, lq_path, gt_path}; docs/data.md lists the options.
+
+    Building it reads every image once, and raises an InputError with a line for each fault. In training, the index
+    may be (index, seed, gt_size), which then decides the sample wholly. Test inputs are seeded by the image's name.
+    """
+
+    KEYS = _SOURCE_KEYS | {"sources", "gt_size", "color", "mean", "std", "seed", "cache_mb", "uint8", "io_backend"}
+
+    def __init__(self, opt: dict[str, Any]) -> None:
+        self.opt = opt
+        given = {key: value for key, value in opt.items() if value is not None}
+        self.scale = values.whole(given.get("scale", 1), "scale", 1, 64)
+        self.seed = values.whole(given.get("seed", 0), "seed", 0, 2**63)
+        self.color = str(given.get("color", "rgb")).lower()
+        if self.color not in _CHANNELS:
+            raise InputError(f"color: expected rgb, grey or y, not '{self.color}'")
+        self.mean, self.std = self._per_channel(given, "mean", 0, -255), self._per_channel(given, "std", 1, 1e-6)
+        entries = _source_options(given)
+        self.sources = [Source(entry, self.scale, _CHANNELS[self.color]) for entry in entries]
+        self.patches: list[Patches] = []
+        self._draws = 0
+        faults = self._set_up_training(given, entries) if given.get("phase") == "train" else self._set_up_testing()
+        if faults:
+            raise values.refusal(faults)
+        self._as_stored = self.color != "y" and "mean" not in given and "std" not in given
+        deep = any(source.bits > 8 for source in self.sources)
+        self._uint8 = values.flag(given, "uint8") and bool(self.patches) and self._as_stored and not deep
+
+    def _per_channel(self, given: Mapping[str, Any], key: str, default: float, least: float) -> np.ndarray:
+        numbers = [values.number(value, key, least, 255) for value in values.several(given.get(key, default), key)]
+        if len(numbers) not in (1, 3 if self.color == "rgb" else 1):
+            raise InputError(f"{key}: expected one number, or one for each channel")
+        return np.array(numbers, np.float32)[:, None, None]
+
+    def _set_up_training(self, given: Mapping[str, Any], entries: list[dict[str, Any]]) -> list[str]:
+        self.sizes = [values.whole(n, "gt_size", 1, 16384) for n in values.several(given.get("gt_size"), "gt_size")]
+        if odd := [size for size in self.sizes if size % self.scale]:
+            raise InputError(f"gt_size: {odd[0]} is not a multiple of the scale, {self.scale}")
+        self.patches = [Patches(source, entry) for source, entry in zip(self.sources, entries, strict=True)]
+        self._odds = np.cumsum([values.number(entry.get("weight", 1), "weight", 1e-6, 1e6) for entry in entries])
+        budget = int(values.number(given.get("cache_mb", 1024), "cache_mb", 0, 2**24) * 2**20)
+        faults = []
+        for patches in self.patches:
+            faults += patches.source.survey(budget, patches.zooms) + patches.faults(max(self.sizes))
+            budget -= patches.source.cached_bytes
+        return faults
+
+    def _set_up_testing(self) -> list[str]:
+        if len(self.sources) > 1:
+            raise InputError("sources: only training data can be mixed; give each test set an entry of its own")
+        return self.sources[0].survey(0, []) + self.sources[0].smaller_than(self.scale, "the scale")
+
+    @property
+    def protocol(self) -> str:
+        """Where the inputs come from, in a few words."""
+        return ", then ".join(map(str, self.sources[0].steps)) or "paired"
+
+    def __len__(self) -> int:
+        return sum(map(len, self.sources))
+
+    def __getitem__(self, index: int | tuple[int, int, int]) -> dict[str, Any]:
+        if get_worker_info() is not None and cv2.getNumThreads() > 1:
+            cv2.setNumThreads(0)  # the workers already fill the cores
+        if isinstance(index, tuple):
+            position, seed, size = index
+            return self._patch(position, size, np.random.default_rng([self.seed, position, seed]))
+        if not 0 <= index < len(self):
+            raise IndexError(index)
+        if not self.patches:
+            return self._whole(index)
+        # Stock BasicSR seeds `random` and NumPy alike in every epoch. Torch gives each new worker a new seed.
+        self._draws += 1
+        return self._patch(index, self.sizes[0], np.random.default_rng([torch.initial_seed(), self._draws, index]))
+
+    def _patch(self, position: int, size: int, rng: np.random.Generator) -> dict[str, Any]:
+        patches = self.patches[int(np.searchsorted(self._odds, rng.random() * self._odds[-1]))]
+        index = patches.choose(position if len(self.patches) == 1 else None, size, rng)
+        return self._item(patches.source, index, *patches.cut(index, size, rng))
+
+    def _whole(self, index: int) -> dict[str, Any]:
+        source = self.sources[0]
+        if GT not in source.stores:
+            return {"lq": self._tensor(source.load(LQ, index)), "lq_path": source.describe(LQ, index)}
+        gt = pixels.crop_to_multiple(source.load(GT, index), self.scale)
+        lq = gt if source.steps else source.load(LQ, index)
+        rng = np.random.default_rng([self.seed, zlib.crc32(os.fsencode(source.names[GT][index]))])
+        for step in source.steps:
+            lq = step(lq, rng)
+        return self._item(source, index, lq, gt)
+
+    def _item(self, source: Source, index: int, lq: np.ndarray, gt: np.ndarray) -> dict[str, Any]:
+        paths = {"lq_path": source.describe(GT if source.steps else LQ, index), "gt_path": source.describe(GT, index)}
+        return {"lq": self._tensor(lq), "gt": self._tensor(gt), **paths}
+
+    def _tensor(self, image: np.ndarray) -> torch.Tensor:
+        planes = np.stack(cv2.split(image))
+        if self._uint8:
+            return torch.from_numpy(planes)
+        planes = planes / np.float32(np.iinfo(image.dtype).max)
+        if self.color == "y":
+            planes = np.tensordot(_BT601, planes, 1)[None] + 16 / 255
+        return torch.from_numpy(planes if self._as_stored else (planes - self.mean) / self.std)
+
+
+def _source_options(given: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Return each source's options, with the dataset's own as defaults. A source with inputs is not degraded."""
+    shared = {key: given[key] for key in _SOURCE_KEYS & given.keys()}
+    if "sources" not in given:
+        return [shared]
+    if GT in shared or LQ in shared:
+        raise InputError(f"with `sources`, {GT} and {LQ} belong in each source")
+    for_pairs = {key: value for key, value in shared.items() if key not in ("degradation", "zoom", "exposure")}
+    keys = sorted(_SOURCE_KEYS | {"weight"})
+    entries = [values.known(entry, keys, "sources") for entry in values.several(given["sources"], "sources")]
+    return [(for_pairs if LQ in entry else shared) | entry for entry in entries]

@@ -1,0 +1,113 @@
+"""Random training patches from one source."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import cv2
+import numpy as np
+
+from crwkv_sr.data import pixels, values
+from crwkv_sr.data.source import GT, LQ, Source
+from crwkv_sr.errors import InputError
+
+
+class Patches:
+    """Cuts, augments and degrades. A patch depends on nothing but the arguments of `cut`."""
+
+    KEYS = frozenset({"use_hflip", "use_rot", "shuffle_channels", "zoom", "exposure", "skip_small", "by_area"})
+
+    def __init__(self, source: Source, opt: Mapping[str, Any]) -> None:
+        if GT not in source.stores:
+            raise InputError(f"{GT} is missing; training needs targets")
+        self.source = source
+        self.hflip, self.rot = values.flag(opt, "use_hflip"), values.flag(opt, "use_rot")
+        self.shuffle_channels = values.flag(opt, "shuffle_channels")
+        self.skip_small, self.by_area = values.flag(opt, "skip_small"), values.flag(opt, "by_area")
+        self.zooms = [values.number(zoom, "zoom", 0.1, 16) for zoom in values.several(opt.get("zoom", 1), "zoom")]
+        self.stops = [values.number(x, "exposure", -10, 4) for x in values.several(opt.get("exposure", 0), "exposure")]
+        if not source.steps and (set(self.zooms) != {1} or any(self.stops)):
+            raise InputError(f"zoom and exposure need a degradation: they would falsify the inputs in {LQ}")
+        # The reduction sees two input pixels past the patch, as it would in the whole image.
+        self._margin = 2 * source.scale if source.scale > 1 else 0
+        self._odds: dict[int, np.ndarray] = {}
+
+    def faults(self, size: int) -> list[str]:
+        """Return a line for each image that cannot give a patch of `size`."""
+        small = self.source.smaller_than(size / max(self.zooms), f"gt_size {size}")
+        if not self.skip_small:
+            return [f"{line}; `skip_small: true` leaves it out" for line in small]
+        return small if len(small) == len(self.source) else []
+
+    def choose(self, index: int | None, size: int, rng: np.random.Generator) -> int:
+        """Return `index` if that image is to be used, or else a random one that is large enough."""
+        sizes, least = self.source.sizes, size / max(self.zooms)
+        if index is not None and not self.by_area and sizes[index].min() >= least:
+            return index
+        if size not in self._odds:
+            self._odds[size] = np.cumsum((sizes.min(1) >= least) * (sizes.prod(1) if self.by_area else 1))
+        return int(np.searchsorted(self._odds[size], rng.integers(self._odds[size][-1]), side="right"))
+
+    def cut(self, index: int, size: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Return an input [size / scale, size / scale, C] and its target [size, size, C] from image `index`."""
+        flips = rng.random(3) < (0.5 * self.hflip, 0.5 * self.rot, 0.5 * self.rot)
+        order = rng.permutation(self.source.channels).tolist() if self.shuffle_channels else None
+        if not self.source.steps:
+            lq, gt = self._cut_pair(index, size, rng)
+            return _augment(lq, flips, order), _augment(gt, flips, order)
+        gt = _augment(self._cut_clean(index, size, rng), flips, order)
+        if stops := self.stops[rng.integers(len(self.stops))]:
+            gt = pixels.expose(gt, stops)
+        lq = gt
+        for step in self.source.steps:
+            lq = step(lq, rng)
+        return _trim(lq, self._margin // self.source.scale), _trim(gt, self._margin)
+
+    def _cut_pair(self, index: int, size: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        lq, gt, scale = self.source.load(LQ, index), self.source.load(GT, index), self.source.scale
+        small = size // scale
+        y, x = _corner(lq, small, rng)
+        return lq[y : y + small, x : x + small], gt[y * scale : y * scale + size, x * scale : x * scale + size]
+
+    def _cut_clean(self, index: int, size: int, rng: np.random.Generator) -> np.ndarray:
+        """Return a patch with its margin, at one of the zooms at which the image is large enough."""
+        shortest = int(self.source.sizes[index].min())
+        fitting = [zoom for zoom in self.zooms if shortest >= size / zoom]
+        zoom = fitting[rng.integers(len(fitting))]
+        image = self.source.load(GT, index, min(zoom, 1))
+        if zoom <= 1:
+            return _window(image, *_corner(image, size, rng), size, self._margin)
+        side, context = math.ceil(size / zoom), self._margin + 4  # Lanczos reaches four pixels
+        window = _window(image, *_corner(image, side, rng), side, context)
+        large = np.atleast_3d(cv2.resize(window, None, fx=zoom, fy=zoom, interpolation=cv2.INTER_LANCZOS4))
+        return _window(large, int(context * zoom), int(context * zoom), size, self._margin)
+
+
+def _corner(image: np.ndarray, size: int, rng: np.random.Generator) -> tuple[int, int]:
+    return int(rng.integers(image.shape[0] - size + 1)), int(rng.integers(image.shape[1] - size + 1))
+
+
+def _window(image: np.ndarray, y: int, x: int, size: int, margin: int) -> np.ndarray:
+    """Return the square at (y, x) with a margin all round, mirrored where the image ends."""
+    top, left, bottom, right = y - margin, x - margin, y + size + margin, x + size + margin
+    lacking = (max(n, 0) for n in (-top, bottom - image.shape[0], -left, right - image.shape[1]))
+    above, below, before, after = lacking
+    inside = image[max(top, 0) : bottom, max(left, 0) : right]
+    return np.atleast_3d(cv2.copyMakeBorder(inside, above, below, before, after, cv2.BORDER_REFLECT))
+
+
+def _trim(image: np.ndarray, margin: int) -> np.ndarray:
+    return image[margin:-margin, margin:-margin] if margin else image
+
+
+def _augment(image: np.ndarray, flips: np.ndarray, order: list[int] | None) -> np.ndarray:
+    if flips[0]:
+        image = cv2.flip(image, 1)
+    if flips[1]:
+        image = cv2.flip(image, 0)
+    if flips[2]:
+        image = cv2.transpose(image)
+    if order:
+        planes = cv2.split(image)
+        image = cv2.merge([planes[channel] for channel in order])
+    return np.atleast_3d(image)

@@ -1,0 +1,147 @@
+"""One collection of images: listed, paired, checked and, as far as memory allows, kept decoded."""
+
+import math
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from crwkv_sr import images
+from crwkv_sr.data import pixels
+from crwkv_sr.data.degradations import build_steps
+from crwkv_sr.data.pairing import listing, pair_all, pair_names, size_fault, split_roles
+from crwkv_sr.data.parallel import ordered_map
+from crwkv_sr.data.stores import Store, locate, open_store
+from crwkv_sr.errors import InputError
+
+GT, LQ = "dataroot_gt", "dataroot_lq"
+_LINE_END = rf"({'|'.join(map(re.escape, images.SUFFIXES))})?( +\(\d[\d, ]*\).*)?$"
+
+
+class Source:
+    """Targets with inputs, targets with a degradation, or inputs alone. GT and LQ name the two sides."""
+
+    KEYS = frozenset({GT, LQ, "degradation", "filename_tmpl", "meta_info_file"})
+
+    def __init__(self, opt: Mapping[str, Any], scale: int, channels: int) -> None:
+        if GT not in opt and (LQ not in opt or "degradation" in opt):
+            raise InputError(f"{GT} is missing")
+        if (LQ in opt) == ("degradation" in opt):
+            raise InputError(f"give either {LQ} or a degradation, which makes the inputs from {GT}")
+        self.scale, self.channels = scale, channels
+        self.steps = build_steps(opt["degradation"], scale) if "degradation" in opt else []
+        self.stores = {side: _open_side(side, opt[side]) for side in (GT, LQ) if side in opt}
+        self.names = _list_names(self.stores, opt)
+        self.sizes = np.zeros((len(self), 2), np.int64)  # of the targets; known after `survey`
+        self.bits = 8
+        self.cached_bytes = 0
+        self._cache: dict[tuple[str, int, float], np.ndarray] = {}
+
+    def __len__(self) -> int:
+        return len(next(iter(self.names.values())))
+
+    def describe(self, side: str, index: int) -> str:
+        """Return the path to show for an image."""
+        return self.stores[side].describe(self.names[side][index])
+
+    def load(self, side: str, index: int, zoom: float = 1) -> np.ndarray:
+        """Return [H, W, channels] pixels, reduced if `zoom` is under 1. They may be shared: do not write to them."""
+        if (side, index, zoom) in self._cache:
+            return self._cache[side, index, zoom]
+        if zoom < 1:
+            return pixels.shrink(self.load(side, index), zoom)
+        image = images.decode(self.stores[side].read(self.names[side][index]), self.describe(side, index))
+        return pixels.with_channels(image, self.channels)
+
+    def survey(self, budget: int, zooms: list[float]) -> list[str]:
+        """Read every image once; return a line for each fault. Keep `budget` bytes of them decoded, at all `zooms`.
+
+        The cache is filled here and never later, so that forked loader workers share its pages.
+        """
+
+        def examine(index: int) -> tuple[dict[str, images.Header], dict[tuple[str, int, float], np.ndarray]] | str:
+            headers, decoded = {}, {}
+            for side, store in self.stores.items():
+                try:
+                    data, path = store.read(self.names[side][index]), self.describe(side, index)
+                    headers[side] = images.probe(data, path)
+                    if full:
+                        images.verify(data, path)
+                        continue
+                    image = decoded[side, index, 1.0] = pixels.with_channels(images.decode(data, path), self.channels)
+                    decoded |= {(side, index, zoom): pixels.shrink(image, zoom) for zoom in set(zooms) if zoom < 1}
+                except InputError as error:
+                    return f"{side}: {error}"
+            return headers, decoded
+
+        faults, full = [], budget <= 0
+        results = ordered_map(examine, range(len(self)))
+        for index, result in enumerate(tqdm(results, "Checking images", len(self), False, delay=2, disable=None)):
+            if isinstance(result, str):
+                faults.append(result)
+                continue
+            headers, decoded = result
+            sizes = [(header.height, header.width) for header in headers.values()]
+            self.sizes[index] = sizes[0]
+            self.bits = max(self.bits, *(header.bits for header in headers.values()))
+            if len(sizes) == 2 and (fault := size_fault(sizes[0], sizes[1], self.scale)):
+                faults.append(f"{LQ}: {self.describe(LQ, index)} {fault}")
+            size = sum(image.nbytes for image in decoded.values())
+            full = full or self.cached_bytes + size > budget
+            if not full:
+                self._cache |= decoded
+                self.cached_bytes += size
+        return faults
+
+    def smaller_than(self, side: float, what: str) -> list[str]:
+        """Return a line for each readable target with a side under `side` pixels."""
+        return [
+            f"{GT}: {self.describe(GT, index)} is {width} x {height}, smaller than {what}"
+            for index, (height, width) in enumerate(self.sizes.tolist())
+            if GT in self.stores and 0 < min(height, width) < math.ceil(side)
+        ]
+
+
+def _open_side(side: str, path: Any) -> Store:
+    if not isinstance(path, str | Path):
+        raise InputError(f"{side}: expected one path, not {path!r}; `sources` mixes several")
+    try:
+        return open_store(locate(path))
+    except InputError as error:
+        raise InputError(f"{side}: {error}") from None
+
+
+def _list_names(stores: dict[str, Store], opt: Mapping[str, Any]) -> dict[str, list[str]]:
+    names = {side: store.names for side, store in stores.items()}
+    if len(stores) == 2 and stores[GT].root.samefile(stores[LQ].root):
+        names[GT], names[LQ] = split_roles(names[GT])
+        if not names[GT]:
+            raise InputError(f"{GT} and {LQ} are one folder, but no name there marks a target (as _mean or _GT do)")
+    first = next(iter(stores))
+    if "meta_info_file" in opt:
+        names[first] = _listed(locate(str(opt["meta_info_file"])), names[first])
+    if len(stores) == 2:
+        pair = pair_names if "meta_info_file" in opt else pair_all
+        try:
+            pairs = pair(names[GT], names[LQ], str(opt.get("filename_tmpl", "{}")))
+        except InputError as error:
+            raise InputError(f"{LQ}: {error} (targets in {stores[GT].root}, inputs in {stores[LQ].root})") from None
+        names[LQ] = [pairs[name] for name in names[GT]]
+    return names
+
+
+def _listed(path: Path, present: list[str]) -> list[str]:
+    """Return the names in a meta_info_file: a file name a line, perhaps followed by ` (480,480,3)`."""
+    try:
+        lines = path.read_text("utf-8-sig").splitlines()
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"meta_info_file: cannot read {path} ({error})") from None
+    names = [re.sub(_LINE_END, "", line.strip(), flags=re.IGNORECASE) for line in lines if line.strip()]
+    if missing := sorted(set(names) - set(present)):
+        raise InputError(f"meta_info_file: {path} lists {listing(missing)}, which the data root lacks")
+    if not names:
+        raise InputError(f"meta_info_file: {path} is empty")
+    return names
