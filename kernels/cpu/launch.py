@@ -1,0 +1,189 @@
+"""Compiles kernels, caches them on disk, and runs their tasks on torch's own threads.
+
+Numba's `parallel=True` is not used: it compiles slowly, and its second pool of threads would spin against torch's.
+"""
+
+import ctypes
+import functools
+import hashlib
+import inspect
+import mmap
+import os
+import sys
+import threading
+from array import array
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numba
+import torch
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, register_jitable
+
+from .simd import LANES, PointerType
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_OPTIONS = {"error_model": "numpy", "_nrt": False}
+_TYPES = {"int": types.int64, "Floats": PointerType(types.float32), "Doubles": PointerType(types.float64)}
+_DTYPES = {"int": None, "Floats": torch.float32, "Doubles": torch.float64}
+_MAX_ARGUMENTS = 24
+# The 64-bit words of a job, which the kernel's arguments follow.
+_KERNEL, _TASKS, _SCRATCH, _SCRATCH_BYTES, _NEXT_TASK, _NEXT_THREAD, _ARGUMENTS = range(7)
+_HUGE_PAGE = 2 << 20
+
+# Symbols are looked up through torch's extension module, which finds the very OpenMP runtime that torch uses.
+_torch_libraries = ctypes.CDLL(torch._C.__file__)
+_openmp = getattr(_torch_libraries, "GOMP_parallel", None)
+
+
+def _leave_openmp() -> None:
+    """A forked child inherits OpenMP's pool without its threads, and would wait for them for ever."""
+    global _openmp
+    _openmp = None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_openmp)
+
+
+def inline(function: _Function) -> _Function:
+    """Marks a small function that kernels call."""
+    return register_jitable(forceinline=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+
+
+def subroutine(function: _Function) -> _Function:
+    """Marks a larger function that kernels call."""
+    return register_jitable(no_cfunc_wrapper=True, **_OPTIONS)(function)
+
+
+def _compile(function: Any, arguments: list[Any]) -> Any:
+    # Numba notices edits to the function's own file only, so a digest of what that imports goes into the cache's name.
+    imported = {getattr(value, "__module__", "") for value in function.__globals__.values()}
+    sources = [inspect.getsource(sys.modules[name]) for name in sorted(imported) if name.startswith(__package__)]
+    function.__qualname__ = f"{function.__name__}_{hashlib.sha256(''.join(sources).encode()).hexdigest()[:8]}"
+    try:
+        return numba.cfunc(types.void(*arguments), cache=True, **_OPTIONS)(function)
+    except (RuntimeError, OSError):  # neither the package's folder nor the user's cache can be written
+        return numba.cfunc(types.void(*arguments), **_OPTIONS)(function)
+
+
+@intrinsic
+def _take(_: Any, job: Any, counter: Any) -> Any:
+    """Atomic `job[counter]++`."""
+
+    def generate(context: Any, b: Any, signature: Any, args: Any) -> Any:
+        return b.atomic_rmw("add", b.gep(args[0], [args[1]]), args[1].type(1), "monotonic")
+
+    return types.int64(job, types.int64), generate
+
+
+@intrinsic
+def _call(_: Any, job: Any, task: Any, scratch: Any) -> Any:
+    """Calls the job's kernel. All arguments are 64-bit words, and C functions ignore those they do not take."""
+
+    def generate(context: Any, b: Any, signature: Any, args: Any) -> None:
+        words = [b.load(cgutils.gep(b, args[0], i)) for i in range(_ARGUMENTS + _MAX_ARGUMENTS)]
+        arguments = [*args[1:], *words[_ARGUMENTS:]]
+        kind = ir.FunctionType(ir.VoidType(), [word.type for word in arguments])
+        b.call(b.inttoptr(words[_KERNEL], kind.as_pointer()), arguments)
+
+    return types.void(job, types.int64, types.int64), generate
+
+
+@intrinsic
+def _swap_float_mode(_: Any, mode: Any) -> Any:
+    """Sets x86's floating-point control word and returns the old one. Elsewhere denormals are not slow."""
+
+    def generate(context: Any, b: Any, signature: Any, args: Any) -> Any:
+        if not b.module.triple.startswith("x86_64"):
+            return args[0]
+        old, new = cgutils.alloca_once(b, args[0].type), cgutils.alloca_once_value(b, args[0])
+        for name, slot in ("stmxcsr", old), ("ldmxcsr", new):
+            kind = ir.FunctionType(ir.VoidType(), [slot.type])
+            b.call(cgutils.get_or_insert_function(b.module, kind, f"llvm.x86.sse.{name}"), [slot])
+        return b.load(old)
+
+    return types.int32(types.int32), generate
+
+
+def _work(job: Any) -> None:
+    """What each thread runs: takes tasks until none is left."""
+    mode = _swap_float_mode(0x9FC0)  # the defaults, with denormals flushed to zero
+    scratch = job[_SCRATCH] + _take(job, _NEXT_THREAD) * job[_SCRATCH_BYTES]
+    task = _take(job, _NEXT_TASK)
+    while task < job[_TASKS]:
+        _call(job, task, scratch)
+        task = _take(job, _NEXT_TASK)
+    _swap_float_mode(mode)
+
+
+@functools.cache
+def _worker() -> Any:
+    return _compile(_work, [types.CPointer(types.int64)])
+
+
+class Kernel:
+    """Decorates `f(task: int, scratch: Floats, ...)`, whose other parameters are `int`, `Floats` or `Doubles`.
+
+    `f(tasks, scratch, *arguments)` then runs tasks 0 to `tasks` - 1 in parallel, with tensors for the pointers and
+    `scratch` floats of uninitialised memory for each thread. It is compiled, or read from the cache, on the first call.
+    """
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self.function = function
+        # As text, which needs `from __future__ import annotations`: to Python, both pointer types are `Any`.
+        self.kinds = [parameter.annotation for parameter in inspect.signature(function).parameters.values()]
+        self.dtypes = [_DTYPES[kind] for kind in self.kinds[2:]]
+        assert len(self.dtypes) <= _MAX_ARGUMENTS
+
+    @functools.cached_property
+    def compiled(self) -> Any:
+        return _compile(self.function, [_TYPES[kind] for kind in self.kinds])
+
+    def __call__(self, tasks: int, scratch: int, *arguments: Any) -> None:
+        threads = torch.get_num_threads() if tasks > 1 else 1  # all or one: OpenMP ends the threads that a job omits
+        memory = torch.empty(threads, scratch + -scratch % LANES, dtype=torch.float32, device="cpu")
+        job = array("q", [self.compiled.address, tasks, memory.data_ptr(), memory.shape[1] * 4, 0, 0])
+        for value, dtype in zip(arguments, self.dtypes, strict=True):
+            if dtype and not (value.dtype is dtype and value.is_cpu and value.is_contiguous()):
+                raise TypeError(f"{self.function.__name__} takes contiguous {dtype} tensors on the CPU")
+            job.append(value.data_ptr() if dtype else value)
+        job.frombytes(bytes(8 * (_MAX_ARGUMENTS - len(arguments))))
+        _run(job, threads)
+
+
+def _run(job: array, threads: int) -> None:
+    work, pointer = _worker().ctypes, ctypes.cast(job.buffer_info()[0], ctypes.POINTER(ctypes.c_int64))
+    if _openmp and threads > 1:
+        _openmp(work, pointer, threads, 0)
+        return
+    others = [threading.Thread(target=work, args=(pointer,)) for _ in range(threads - 1)]
+    try:
+        for thread in others:
+            thread.start()
+        work(pointer)
+    finally:  # even after Ctrl-C, the tensors must outlive the threads that write to them
+        for thread in filter(threading.Thread.is_alive, others):
+            thread.join()
+
+
+def empty(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    """`torch.empty`, on huge pages where Linux grants them: faulting in 4 KiB pages costs more than most kernels."""
+    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    if tensor.nbytes >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        start = tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
+        _torch_libraries.madvise(ctypes.c_void_p(start), ctypes.c_size_t(tensor.nbytes), mmap.MADV_HUGEPAGE)
+    return tensor
+
+
+def pad_lanes(tensor: torch.Tensor) -> torch.Tensor:
+    """Pads the last axis with zeros to whole vectors."""
+    missing = -tensor.shape[-1] % LANES
+    return torch.nn.functional.pad(tensor, (0, missing)) if missing else tensor
+
+
+def crop_lanes(tensor: torch.Tensor, size: int) -> torch.Tensor:
+    """Undoes `pad_lanes`."""
+    return tensor if tensor.shape[-1] == size else tensor[..., :size].clone(memory_format=torch.contiguous_format)
