@@ -1,1 +1,28 @@
-"""RWKV image restoration: CRWKV and OmniRWKVSR as a BasicSR plugin."""
+"""RWKV image restoration: CRWKV and OmniRWKVSR as a BasicSR plugin. Importing the package registers them."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from .registration import register
+from .version import __version__
+
+if TYPE_CHECKING:
+    from . import archs, ops
+    from .inference.loading import load
+    from .inference.restoring import restore
+
+__all__ = ["__version__", "archs", "load", "ops", "restore"]
+
+# Imported on first use, because the networks must import with torch alone and `restore` needs NumPy.
+_FUNCTIONS = {"load": ".inference.loading", "restore": ".inference.restoring"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _FUNCTIONS:
+        return getattr(import_module(_FUNCTIONS[name], __name__), name)
+    if name in ("archs", "ops"):
+        return import_module(f".{name}", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+register()

@@ -1,0 +1,19 @@
+"""Score a checkpoint on the test sets of an option file.
+
+Prints one table, and writes each image's scores to results/NAME/scores.csv under the working directory.
+"""
+
+import argparse
+
+from ._flags import add_option_flags, options_from
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_option_flags(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    from ..training.scoring import test
+
+    test(options_from(args, is_train=False), launcher=args.launcher)
+    return 0

@@ -1,0 +1,56 @@
+"""Entering our networks, model, dataset, losses and metric in BasicSR's registries, where there are any."""
+
+import importlib.util
+import sys
+from typing import Any
+
+from . import repairs
+from .errors import InputError
+
+_obstacle: str | None = None
+
+
+def register() -> None:
+    """Safe to repeat. With no BasicSR, or one that cannot take plugins, all but training and testing still works."""
+    global _obstacle
+    _obstacle = None
+    try:
+        if sys.modules.get("basicsr") is None and importlib.util.find_spec("basicsr") is None:
+            _obstacle = "it is not installed (it needs Python 3.12 or older)"
+        else:
+            repairs.mend_imports()
+            _register()
+    except Exception as error:  # a fork with no registry, or a broken install, must not take inference down with it
+        _obstacle = f"it cannot be used: {type(error).__name__}: {error}"
+
+
+def require_basicsr() -> None:
+    """Raise the reason, if there is one, why the plugin is not registered."""
+    if _obstacle is not None:
+        raise InputError(f"this command needs BasicSR, but {_obstacle}")
+
+
+def _register() -> None:
+    from basicsr.utils import registry
+
+    from .archs import CRWKV, OmniRWKVSR
+
+    # The networks go first: from an arch file of a fork, whose import is still under way, they are all that can load.
+    _add(registry.ARCH_REGISTRY, CRWKV, OmniRWKVSR)
+
+    from .data import RestorationDataset, open_lmdb
+    from .losses import FFTLoss, PSNRLoss
+    from .metrics import calculate_ssim_3d
+    from .models import RestorationModel
+
+    _add(registry.DATASET_REGISTRY, RestorationDataset)
+    _add(registry.LOSS_REGISTRY, FFTLoss, PSNRLoss)
+    _add(registry.METRIC_REGISTRY, calculate_ssim_3d)
+    _add(registry.MODEL_REGISTRY, RestorationModel)
+    repairs.share_lmdb_handles(open_lmdb)
+
+
+def _add(registry: Any, *entries: Any) -> None:
+    for entry in entries:
+        if entry.__name__ not in registry:  # a name that the host already has stays the host's
+            registry.register(entry)

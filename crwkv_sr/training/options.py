@@ -1,0 +1,187 @@
+"""From an option file and command-line flags to checked options, with every default and output path filled in."""
+
+import os
+from collections.abc import Iterable
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from ..errors import InputError
+from ..models.rules import (
+    REQUIRED,
+    Options,
+    Rule,
+    check_section,
+    file_name,
+    flag,
+    keys_read_by,
+    one_of,
+    section,
+    suggest,
+    text,
+    whole,
+)
+from ..models.settings import check_settings
+from . import safe_yaml
+from .parts import dataset_class, model_class
+
+TOP = {
+    "name": file_name(REQUIRED),
+    "model_type": text(REQUIRED),
+    "scale": whole(1, 1, below=65),
+    "num_gpu": Rule("auto or a count of GPUs", lambda v: v == "auto" or (type(v) is int and v >= 0), "auto"),
+    "manual_seed": whole(0, below=2**32),
+    "find_unused_parameters": flag(False),
+    "datasets": section(REQUIRED),
+    "logger": section({}),
+    "dist_params": section({}),
+}
+LOGGER = {
+    "print_freq": whole(1, 100),
+    "save_checkpoint_freq": whole(1, 1000),
+    "use_tb_logger": flag(False),
+    "wandb": section({}),
+}
+LOADER = {"batch_size_per_gpu": whole(1, REQUIRED, below=2**20), "num_worker_per_gpu": whole(0, 0)}
+DEBUG_FREQUENCY = 8
+
+_MODEL_SECTIONS = ("network_g", "path", "train", "val")
+# The launcher's loader always prefetches, pins and runs on across epochs, which is what these ask of BasicSR's.
+_LOADER_HINTS = ("dataset_enlarge_ratio", "prefetch_mode", "num_prefetch_queue", "pin_memory", "persistent_workers")
+# Keys in the option files that BasicSR ships, which nothing in it reads.
+_UNREAD: dict[str, tuple[str, ...]] = {}
+
+
+def find_options(path_or_name: str | os.PathLike[str], kinds: Iterable[str] = ("train", "test")) -> Path:
+    """A file, or else the shipped recipe of that name, which may be given as its path in a checkout."""
+    path = Path(path_or_name).expanduser()
+    if path.exists() and not path.is_dir():
+        return path
+    shipped = Path(next(iter(import_module("crwkv_sr.options").__path__)))
+    recipes = {recipe.stem: recipe for kind in kinds for recipe in (shipped / kind).rglob("*.yml")}
+    name = path.name.removesuffix(".yml")
+    if len(path.parts) > 1 and path.parts[0] != "options":
+        raise InputError(f"{path}: no such option file")
+    if name not in recipes:
+        raise InputError(f"{path}: no such option file or shipped recipe; {suggest(name, recipes)}")
+    return recipes[name]
+
+
+def read_options(
+    path_or_name: str | os.PathLike[str],
+    *,
+    is_train: bool | None,
+    overrides: Iterable[str] = (),
+    root: Path = Path(),
+    debug: bool = False,
+) -> Options:
+    """Options for `train` or `test`; with `is_train=None`, for whichever they suit. Output goes under `root`.
+
+    `overrides` are written as for `--force_yml`: "train:optim_g:lr=1e-4".
+    """
+    file = find_options(path_or_name, {True: ["train"], False: ["test"], None: ["train", "test"]}[is_train])
+    with file.open("rb") as stream:
+        opt = safe_yaml.parse(stream.read(safe_yaml.MAX_BYTES + 1), str(file))
+    if not isinstance(opt, dict):
+        raise InputError(f"{file}: not an option file: it holds no keys")
+    _override(opt, overrides)
+    if is_train is None:
+        is_train = "train" in opt or (isinstance(opt.get("datasets"), dict) and "train" in opt["datasets"])
+    try:
+        _check(opt, is_train)
+        if debug:
+            _shorten_for_debugging(opt)
+        _place(opt, root.resolve())
+    except InputError as error:
+        raise InputError(f"{file}: {error}") from error
+    return opt
+
+
+def _override(opt: Options, overrides: Iterable[str]) -> None:
+    seen = set()
+    for entry in overrides:
+        spelling, equals, value = (part.strip() for part in entry.partition("="))
+        keys = tuple(key.strip() for key in spelling.split(":"))
+        if not equals or not all(keys):
+            raise InputError(f"--force_yml {entry}: write it as section:key=value")
+        if keys in seen:
+            raise InputError(f"--force_yml gives {spelling} twice")
+        seen.add(keys)
+        values: Any = opt
+        for key in keys[:-1]:
+            if values.get(key) is None:
+                values[key] = {}
+            values = values[key]
+            if not isinstance(values, dict):
+                raise InputError(f"--force_yml {entry}: {key} is not a section")
+        if keys[-1] == "filename_tmpl":  # its braces are not YAML's
+            values[keys[-1]] = value
+        else:
+            values[keys[-1]] = (
+                None if value.lower() == "none" else safe_yaml.parse(value, f"--force_yml {spelling}", keys[-1])
+            )
+
+
+def _check(opt: Options, is_train: bool) -> None:
+    if "model_type" not in opt:
+        check_section(opt, "", TOP, _MODEL_SECTIONS)  # a misspelling says more than "model_type is missing"
+    model = model_class(opt)
+    check_section(opt, "", TOP, {*_MODEL_SECTIONS, *keys_read_by(model), *_UNREAD.get(opt["model_type"], ())})
+    check_section(opt["logger"], "logger:", LOGGER)
+    check_section(opt["logger"]["wandb"], "logger:wandb:", {"project": text(), "resume_id": text()})
+    check_section(
+        opt["dist_params"], "dist_params:", {"backend": one_of("nccl", "gloo"), "port": whole(1, below=2**16)}
+    )
+    opt["is_train"] = is_train
+    _check_datasets(opt)
+    check_settings(opt, model, model.TRAIN_RULES)
+    if is_train and len(opt["datasets"]) > 1 and opt.get("val") is None:
+        raise InputError("val is missing: without it the validation sets would not be used")
+
+
+def _check_datasets(opt: Options) -> None:
+    datasets = opt["datasets"] = {key: values for key, values in opt["datasets"].items() if values is not None}
+    if not datasets or opt["is_train"] != ("train" in datasets):
+        wanted = "a set called train" if opt["is_train"] else "sets called test or test_NAME, and none called train"
+        raise InputError(f"datasets must have {wanted}; it has {', '.join(datasets) or 'none'}")
+    names = set()
+    for key, values in datasets.items():
+        where = f"datasets:{key}:"
+        phase = key.partition("_")[0]
+        if key != "train" and phase not in (("val",) if opt["is_train"] else ("test", "val")):
+            kind = "val" if opt["is_train"] else "test"
+            raise InputError(f"datasets:{key} must be called {kind} or {kind}_NAME")
+        cls = dataset_class(section().apply(values, where[:-1]), where)
+        its_own = {*getattr(cls, "KEYS", ()), *keys_read_by(cls), *_UNREAD.get(values["type"], ())}
+        rules = {"name": file_name(key)} | (LOADER if key == "train" else {})
+        check_section(values, where, rules, {"type", "phase", "scale", *LOADER, *_LOADER_HINTS, *its_own})
+        if values.setdefault("scale", opt["scale"]) != opt["scale"]:
+            raise InputError(f"{where}scale is {values['scale']}, but scale is {opt['scale']}")
+        values["phase"] = phase
+        if key != "train":
+            if values["name"] in names:
+                raise InputError(f"{where}name: another set is called {values['name']}, and their results would mix")
+            names.add(values["name"])
+
+
+def _shorten_for_debugging(opt: Options) -> None:
+    if not opt["name"].startswith("debug"):
+        opt["name"] = f"debug_{opt['name']}"
+    opt["logger"] |= {"print_freq": 1, "save_checkpoint_freq": DEBUG_FREQUENCY, "use_tb_logger": False}
+    opt["logger"]["wandb"]["project"] = None
+    if opt.get("val") is not None:
+        opt["val"]["val_freq"] = DEBUG_FREQUENCY
+
+
+def _place(opt: Options, root: Path) -> None:
+    path = opt["path"]
+    for key in ("models", "training_states", "log", "visualization"):
+        if key in path:
+            raise InputError(f"path:{key} cannot be chosen; path:experiments_root and path:results_root can")
+    kind = "experiments" if opt["is_train"] else "results"
+    parent = text(kind).apply(path.get(f"{kind}_root"), f"path:{kind}_root")
+    folder = root / Path(parent).expanduser() / opt["name"]
+    path |= {f"{kind}_root": str(folder), "log": str(folder), "visualization": str(folder / "visualization")}
+    if opt["is_train"]:
+        path |= {"models": str(folder / "models"), "training_states": str(folder / "training_states")}
+    opt["root_path"] = str(root)

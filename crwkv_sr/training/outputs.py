@@ -1,0 +1,122 @@
+"""A run's folder and logs. Nothing that an earlier run wrote is deleted or overwritten."""
+
+import errno
+import itertools
+import logging
+import os
+import shlex
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from basicsr.utils import get_time_str
+from basicsr.utils.logger import initialized_logger
+from basicsr.utils.options import dict2str
+from tqdm import tqdm
+
+from ..errors import InputError
+from ..models.checkpoints import logger
+from ..models.rules import Options
+from .resuming import saved_iteration
+
+
+class _Console(logging.Handler):
+    """Our messages and BasicSR's warnings, written past any progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.WARNING:
+            tqdm.write(f"Warning: {record.getMessage()}", sys.stderr)
+        elif record.name == logger.name:
+            tqdm.write(record.getMessage())
+            sys.stdout.flush()
+
+
+class Log(logging.Handler):
+    """Everything, for the log file. Lines wait here until the checks have passed and there is a folder."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s: %(message)s"))
+        self.waiting: list[str] = []
+        self.file: Path | None = None
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.waiting.append(self.format(record) + "\n")
+        if self.file is not None:
+            # A full disk is for the next save to report, and may have cleared by then.
+            with suppress(OSError), self.file.open("a", encoding="utf-8", errors="backslashreplace") as stream:
+                stream.writelines(self.waiting)
+                self.waiting.clear()
+
+    def begin(self, opt: Options) -> None:
+        kind = "train" if opt["is_train"] else "test"
+        self.file = Path(opt["path"]["log"], f"{kind}_{opt['name']}_{get_time_str()}.log")
+        logging.getLogger("basicsr").info(f"{shlex.join(sys.argv)}\n{dict2str(opt)}")
+        logger.info(f"Output: {opt['path']['log']}")
+
+
+@contextmanager
+def logging_for(opt: Options) -> Iterator[Log]:
+    """Take over BasicSR's logger for one run. Left to itself it obeys whoever asked for it first, for good."""
+    root, log = logging.getLogger("basicsr"), Log()
+    before, initialized = (root.handlers, root.level, root.propagate), dict(initialized_logger)
+    root.handlers, root.propagate = [_Console(), log], False
+    root.setLevel(logging.INFO if opt["rank"] == 0 else logging.ERROR)
+    initialized_logger["basicsr"] = True
+    try:
+        yield log
+    finally:
+        root.handlers, level, root.propagate = before
+        root.setLevel(level)
+        initialized_logger.clear()
+        initialized_logger.update(initialized)
+
+
+def board_folder(opt: Options) -> Path:
+    return Path(opt["root_path"], "tb_logger", opt["name"])
+
+
+@contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """Keep a second run of the same name out. The system frees the lock however this process ends."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with folder.with_name(f".{folder.name}.lock").open("ab") as file:
+        try:
+            if sys.platform != "win32":
+                os.lockf(file.fileno(), os.F_TLOCK, 0)
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.EAGAIN):  # any other: a file system without locks
+                raise InputError(f"{folder} is in use by a run that is still going; choose another name") from error
+        yield
+
+
+def start_afresh(folder: Path) -> None:
+    """Rename an earlier run's folder, as BasicSR does."""
+    if folder.exists() and any(folder.iterdir()):
+        archive = _unused(f"{folder}_archived")
+        folder.rename(archive)
+        logger.info(f"An earlier {folder.name} is now {archive}")
+    folder.mkdir(parents=True, exist_ok=True)
+
+
+def rewind(folder: Path, iteration: int) -> None:
+    """Make `iteration` the newest save in a run's folder. Later ones would be overwritten, or resumed by mistake."""
+    for leftover in folder.glob("*/.*.part"):  # of a save that was killed
+        leftover.unlink()
+    files = [*folder.glob("training_states/*.state"), *folder.glob("models/net_*.pth")]
+    later = [file for file in files if (saved_iteration(file) or 0) > iteration]
+    if any(file.suffix == ".state" for file in later):
+        aside = _unused(str(folder / "superseded"))
+        for file in files:
+            if file in later or saved_iteration(file) is None:
+                (aside / file.parent.name).mkdir(parents=True, exist_ok=True)
+                (shutil.move if file in later else shutil.copy2)(file, aside / file.parent.name)
+        logger.info(f"The saves after iteration {iteration} are now in {aside}")
+
+
+def _unused(prefix: str) -> Path:
+    stamped = f"{prefix}_{get_time_str()}"
+    names = itertools.chain([stamped], (f"{stamped}_{count}" for count in itertools.count(2)))
+    return next(Path(name) for name in names if not os.path.exists(name))

@@ -1,0 +1,123 @@
+"""Building a run's datasets and model, and finding whatever would stop it, before anything is written."""
+
+import copy
+import importlib.util
+import inspect
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from basicsr.utils import set_random_seed
+from basicsr.utils.registry import METRIC_REGISTRY
+
+from .. import ops, repairs
+from ..data import RestorationDataset, locate
+from ..errors import InputError
+from ..models import RestorationModel
+from ..models.checkpoints import logger
+from ..models.evaluation import check_fit
+from ..models.rules import Options, blamed_on
+from .outputs import Log, logging_for
+from .parts import dataset_class, model_class
+from .processes import from_first, joined
+from .resuming import resume
+
+_TRIAL_SIZE = 64
+
+
+@dataclass
+class Run:
+    opt: Options
+    datasets: dict[str, Any]  # under their keys in the option file
+    model: Any  # None where a test scores the baseline alone
+    done: int  # iterations, by the run that this one resumes
+    log: Log
+
+
+@contextmanager
+def prepared(opt: Options, *, launcher: str = "none", auto_resume: bool = False) -> Iterator[Run]:
+    """A run that has passed every check, with its processes joined and its logging set up."""
+    opt = copy.deepcopy(opt)
+    with joined(opt, launcher), logging_for(opt) as log:
+        _check_loggers(opt)
+        state = resume(opt, auto_resume) if opt["is_train"] else None
+        if opt["manual_seed"] is None:
+            opt["manual_seed"] = from_first(random.SystemRandom().randrange(2**31))
+        set_random_seed(opt["manual_seed"])
+        with repairs.cuda_calls_ignored() if _calls_cuda_in_vain(opt) else nullcontext():
+            model = _build_model(opt)
+            if state is not None:
+                model.resume_training(state)
+            datasets = {key: _build_dataset(key, opt) for key in opt["datasets"]}  # last: this reads every image
+            for key, dataset in datasets.items():
+                if isinstance(dataset, RestorationDataset):
+                    _try_out(model, dataset[0], key, opt)
+            done, state = state["iter"] if state else 0, None  # frees its copy of the optimiser's moments
+            yield Run(opt, datasets, model, done, log)
+
+
+def _check_loggers(opt: Options) -> None:
+    settings = opt["logger"]
+    needs = {"tensorboard": settings["use_tb_logger"], "wandb": settings["wandb"]["project"]}
+    for package, needed in needs.items():
+        if opt["is_train"] and needed and importlib.util.find_spec(package) is None:
+            raise InputError(f"logger asks for {package}, which is not installed")
+    if needs["wandb"] and not needs["tensorboard"]:
+        raise InputError("logger:wandb needs logger:use_tb_logger, whose logs it mirrors")
+
+
+def _calls_cuda_in_vain(opt: Options) -> bool:
+    return not issubclass(model_class(opt), RestorationModel) and not (opt["num_gpu"] and torch.cuda.is_available())
+
+
+def _build_dataset(key: str, opt: Options) -> Any:
+    values = copy.deepcopy(opt["datasets"][key])
+    cls = dataset_class(values, f"datasets:{key}:")
+    with blamed_on(f"datasets:{key}"):
+        if issubclass(cls, RestorationDataset):
+            values["uint8"] = key == "train" and model_class(opt).feed_data is RestorationModel.feed_data
+        else:
+            values |= {name: str(locate(root)) for name, root in values.items() if name.startswith("dataroot") and root}
+        dataset = cls(values)
+        if len(dataset) == 0:
+            raise InputError("there are no images")
+    logger.info(f"datasets:{key} ({values['name']}): {len(dataset)} images")
+    return dataset
+
+
+def _build_model(opt: Options) -> Any:
+    no_network = opt["path"]["pretrain_network_g"] is None and opt.get("network_g") is None
+    if not opt["is_train"] and no_network and opt["val"]["baseline"]:
+        return None
+    cls = model_class(opt)
+    with nullcontext() if issubclass(cls, RestorationModel) else blamed_on(opt["model_type"]):
+        model = cls(copy.deepcopy(opt))
+    opt["num_gpu"] = model.opt["num_gpu"]
+    return model
+
+
+def _try_out(model: Any, sample: dict[str, Any], key: str, opt: Options) -> None:
+    """Put a corner of one sample through the network, to see that data, network and metrics suit each other."""
+    where = f"datasets:{key}"
+    if "gt" not in sample:
+        metrics = {} if key == "train" else opt["val"]["metrics"] or {}
+        wanting = [
+            m for m in metrics if "img2" in inspect.signature(METRIC_REGISTRY.get(metrics[m]["type"])).parameters
+        ]
+        if key == "train" or wanting:
+            raise InputError(
+                f"{where}:dataroot_gt is missing, which {f'val:metrics:{wanting[0]}' if wanting else 'training'} needs"
+            )
+    if not isinstance(model, RestorationModel):
+        return
+    lq = sample["lq"][None, :, :_TRIAL_SIZE, :_TRIAL_SIZE].float()
+    try:
+        with ops.plain():  # compiles no kernel for a size that will not come again
+            output = model.restore(lq)[0]
+    except (RuntimeError, ValueError) as error:
+        raise InputError(f"{where}: the network cannot take its images, {list(lq.shape)}: {error}") from error
+    side = _TRIAL_SIZE * opt["scale"]
+    check_fit(output, sample["gt"][:, :side, :side] if "gt" in sample else output, where)

@@ -1,0 +1,65 @@
+"""Telling how a run is going."""
+
+import logging
+import math
+import sys
+import time
+from typing import Any
+
+from tqdm import tqdm
+
+from ..errors import InputError
+from ..models.checkpoints import logger
+from .preflight import Run
+
+
+class Progress:
+    """The bar, and every `print_freq` iterations the mean losses for the log and TensorBoard."""
+
+    def __init__(self, run: Run, board: Any) -> None:
+        self.model, self.board, self.frequency = run.model, board, run.opt["logger"]["print_freq"]
+        self.bar = tqdm(
+            initial=run.done,
+            total=run.opt["train"]["total_iter"],
+            desc=run.opt["name"],
+            disable=run.opt["rank"] != 0,
+            dynamic_ncols=True,
+            mininterval=0.2 if sys.stderr.isatty() else 30,  # a batch job's log should not fill with bars
+            maxinterval=60,
+        )
+        self._restart()
+
+    def __enter__(self) -> "Progress":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.bar.close()
+
+    def _restart(self) -> None:
+        self.sums: dict[str, float] = {}
+        self.steps, self.waited, self.since = 0, 0.0, time.perf_counter()
+
+    def step(self, iteration: int, waited: float) -> None:
+        figures = self.model.get_current_log()
+        for name, value in figures.items():
+            if name.startswith("l_") and not math.isfinite(value):  # a stock model, which does not look itself
+                raise InputError(f"{name} is {value} at iteration {iteration}, and nothing of that step is saved")
+            self.sums[name] = self.sums.get(name, 0) + value
+        self.steps, self.waited = self.steps + 1, self.waited + waited
+        loss = sum(value for name, value in self.sums.items() if name.startswith("l_")) / self.steps
+        self.bar.set_postfix_str(f"loss {loss:.4g}", refresh=False)
+        self.bar.update()
+        if iteration % self.frequency == 0:
+            self._report(iteration)
+
+    def _report(self, iteration: int) -> None:
+        totals = self.sums | {"time": time.perf_counter() - self.since, "data_time": self.waited}
+        means = {name: value / self.steps for name, value in totals.items()}
+        means["lr"] = self.model.get_current_learning_rate()[0]
+        # On a terminal the bar tells this already, so it goes to the file alone.
+        log = logging.getLogger("basicsr") if sys.stderr.isatty() else logger
+        log.info(f"iter {iteration}: " + ", ".join(f"{name} {value:.4e}" for name, value in means.items()))
+        if self.board:
+            for name, value in means.items():
+                self.board.add_scalar(f"losses/{name}" if name.startswith("l_") else name, value, iteration)
+        self._restart()
