@@ -9,7 +9,7 @@ import os
 import struct
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +21,7 @@ from PIL import ExifTags, Image, TiffImagePlugin
 
 from crwkv_sr.errors import InputError
 
-SUFFIXES = frozenset({".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff", ".bmp"})
+SUFFIXES = frozenset({".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".webp", ".tif", ".tiff", ".bmp"})
 MAX_PIXELS = 500_000_000
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "TIFF", "BMP")
@@ -45,7 +45,7 @@ class Header:
     icc: bytes | None
 
 
-def find_images(folder: str | os.PathLike[str]) -> list[Path]:
+def find_images(folder: str | os.PathLike[str], suffixes: Collection[str] = SUFFIXES) -> list[Path]:
     """Return the images anywhere under `folder`, sorted. Hidden entries and other kinds of file are passed over."""
     if not Path(folder).is_dir():
         raise InputError(f"{folder}: no such folder")
@@ -62,7 +62,7 @@ def find_images(folder: str | os.PathLike[str]) -> list[Path]:
             for name in folders
             if not name.startswith(".") and name not in _STRAY_FOLDERS and (here / name).resolve() not in above
         ]
-        found += [here / name for name in files if not name.startswith(".") and Path(name).suffix.lower() in SUFFIXES]
+        found += [here / name for name in files if not name.startswith(".") and Path(name).suffix.lower() in suffixes]
     return sorted(found)
 
 
@@ -99,7 +99,7 @@ def decode(data: bytes, name: str, *, upright: bool = True) -> np.ndarray:
     """Return the pixels of an encoded image; as stored, if not `upright`. `name` is for messages."""
     with _naming(name):
         image, header = _open(data, name)
-        pixels = _decode_16(data, header) if header.bits == 16 else _decode_8(image, header)
+        pixels = _decode_16(data, image, header) if header.bits == 16 else _decode_8(image, header)
     return orient(pixels, header.orientation) if upright else pixels
 
 
@@ -174,6 +174,8 @@ def _tiff_bits(data: bytes, name: str) -> int:
         raise InputError(f"{name}: 16-bit colour in separate planes is not supported; save it interleaved")
     if bits == 16 and tags.get(_TAG.PhotometricInterpretation) == 0:
         raise InputError(f"{name}: 16-bit grey with zero as white is not supported; save it with zero as black")
+    if bits == 16 and tags.get(_TAG.SamplesPerPixel) == 2:
+        raise InputError(f"{name}: 16-bit grey with alpha is not supported in TIFF; save it as PNG")
     return max(bits, 8)
 
 
@@ -195,8 +197,11 @@ def _decode_8(image: Image.Image, header: Header) -> np.ndarray:
     return np.atleast_3d(np.array(image if image.mode == mode else image.convert(mode)))
 
 
-def _decode_16(data: bytes, header: Header) -> np.ndarray:
+def _decode_16(data: bytes, image: Image.Image, header: Header) -> np.ndarray:
     pixels = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
     if pixels is None or pixels.dtype != np.uint16:
         raise OSError("its 16-bit pixels cannot be read")
+    if getattr(image, "tag_v2", {}).get(_TAG.ExtraSamples) == (1,):  # premultiplied, as Photoshop saves a TIFF
+        for channel in range(3):
+            pixels[..., channel] = cv2.divide(pixels[..., channel], pixels[..., 3], scale=65535)
     return np.take(np.atleast_3d(pixels), ([0], [0, 3], [2, 1, 0], [2, 1, 0, 3])[header.channels - 1], axis=2)

@@ -79,6 +79,11 @@ def test_orientation_is_applied(orientation):
     assert_decodes_to(png16(DEEP[..., :3], trailer=chunk(b"eXIf", turned(orientation).tobytes()[6:])), upright)
 
 
+def test_premultiplied_alpha_is_undone():
+    stored = np.full((4, 4, 4), (1000, 2000, 3000, 13107), np.uint16)
+    assert_decodes_to(tiff(stored, extrasamples=["assocalpha"]), stored * np.uint16([5, 5, 5, 1]))
+
+
 def test_a_phone_jpeg_with_a_second_picture_inside_is_one_image():
     photo = Image.fromarray(RGBA[..., :3])
     data = saved(photo, "MPO", save_all=True, append_images=[photo.resize((8, 8))])
@@ -91,6 +96,9 @@ def test_a_truncated_file_is_named(suffix):
     for length in (0, 3, 20, len(data) // 2, len(data) * 9 // 10):
         with pytest.raises(InputError, match=r"^cut\.img: .*damaged"):
             images.decode(data[:length], "cut.img")
+        with pytest.raises(InputError, match=r"^cut\.img: .*damaged"):
+            images.verify(data[:length], "cut.img")
+    images.verify(data, "whole.img")
 
 
 def test_unsupported_files_are_refused_with_the_cause():
@@ -99,6 +107,7 @@ def test_unsupported_files_are_refused_with_the_cause():
         ("floating-point", tiff(RGBA[..., :3].astype(np.float32), photometric="rgb")),
         ("signed", tiff(DEEP[..., 0].astype(np.int16))),
         ("separate planes", tiff(DEEP[..., :3].transpose(2, 0, 1), photometric="rgb", planarconfig="separate")),
+        ("grey with alpha", tiff(DEEP[..., :2], photometric="minisblack", extrasamples=["unassalpha"])),
         ("several pages", saved(photo, "TIFF", save_all=True, append_images=[photo])),
         ("several pages", saved(photo, "WEBP", save_all=True, append_images=[photo.rotate(90)])),
         ("CMYK", saved(photo.convert("CMYK"), "JPEG")),

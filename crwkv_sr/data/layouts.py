@@ -9,7 +9,7 @@ import numpy as np
 import scipy.io
 
 from crwkv_sr import images
-from crwkv_sr.data.pairing import marked_scale, pair_all, split_roles
+from crwkv_sr.data.pairing import holds_pairs, marked_scale, pair_all, split_roles
 from crwkv_sr.data.stores import Store, open_store
 from crwkv_sr.errors import InputError
 
@@ -36,15 +36,12 @@ def find_layout(source: Path, inputs: Path | None, scale: int | None, unpaired: 
     if inputs is not None:
         other = open_store(inputs)
         return _pairs(store, store.names, other, _at_scale(other.names, scale, inputs), "paired folders")
+    if unpaired or not holds_pairs(store.names):
+        return Layout("plain images", store.names, lambda name: [_decode(store, name)], paired=False)
     targets, partners = split_roles(store.names)
     others = len(store.names) - len(targets) - len(partners)
-    if unpaired or not targets or not partners or others > len(store.names) / 2:
-        return Layout("plain images", store.names, lambda name: [_decode(store, name)], paired=False)
     description = "pairs, going by their names" + (f"; {others} unmarked images left out" if others else "")
-    try:
-        return _pairs(store, targets, store, _at_scale(partners, scale, source), description)
-    except InputError as error:
-        raise InputError(f"{error} (--lq names the inputs' folder; --unpaired takes all as clean images)") from None
+    return _pairs(store, targets, store, _at_scale(partners, scale, source), description)
 
 
 def _decode(store: Store, name: str) -> np.ndarray:

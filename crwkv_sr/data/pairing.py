@@ -76,6 +76,13 @@ def split_roles(names: Sequence[str]) -> tuple[list[str], list[str]]:
     return targets, inputs
 
 
+def holds_pairs(names: Sequence[str]) -> bool:
+    """Tell whether most names are marked as targets or inputs, and some of those belong together."""
+    targets, inputs = split_roles(names)
+    mostly_marked = len(targets) + len(inputs) >= len(names) / 2
+    return mostly_marked and not set(map(_without_role, targets)).isdisjoint(map(_without_role, inputs))
+
+
 def listing(names: Iterable[str]) -> str:
     """Return the first few names and a count of the others."""
     quoted = [f"'{name}'" for name in names]

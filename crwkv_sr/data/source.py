@@ -12,7 +12,7 @@ from tqdm import tqdm
 from crwkv_sr import images
 from crwkv_sr.data import pixels
 from crwkv_sr.data.degradations import build_steps
-from crwkv_sr.data.pairing import listing, pair_all, pair_names, size_fault, split_roles
+from crwkv_sr.data.pairing import holds_pairs, listing, pair_all, pair_names, size_fault, split_roles
 from crwkv_sr.data.parallel import ordered_map
 from crwkv_sr.data.stores import Store, locate, open_store
 from crwkv_sr.errors import InputError
@@ -120,6 +120,9 @@ def _list_names(stores: dict[str, Store], opt: Mapping[str, Any]) -> dict[str, l
         names[GT], names[LQ] = split_roles(names[GT])
         if not names[GT]:
             raise InputError(f"{GT} and {LQ} are one folder, but no name there marks a target (as _mean or _GT do)")
+    elif GT in stores and "meta_info_file" not in opt and holds_pairs(names[GT]):
+        root = stores[GT].root
+        raise InputError(f"{GT}: {root} holds inputs as well as targets; name the targets' folder, or it as {LQ} too")
     first = next(iter(stores))
     if "meta_info_file" in opt:
         names[first] = _listed(locate(str(opt["meta_info_file"])), names[first])

@@ -1,0 +1,25 @@
+# CC15 ("ccnoise"): 15 real pairs in RGB.
+# Other weights: crwkv-sr test -opt cc15 --force_yml path:pretrain_network_g=FILE
+name: cc15
+model_type: RestorationModel
+scale: 1
+num_gpu: auto
+
+datasets:
+  test:
+    name: CC15
+    type: RestorationDataset
+    dataroot_gt: datasets/CC15/gt
+    dataroot_lq: datasets/CC15/noisy
+
+path:
+  pretrain_network_g: denoise
+
+val:
+  baseline: true
+  save_img: false
+  metrics:
+    psnr: {type: calculate_psnr, crop_border: 0}
+    ssim: {type: calculate_ssim, crop_border: 0}
+    psnr_y: {type: calculate_psnr, crop_border: 0, test_y_channel: true}
+    ssim_y: {type: calculate_ssim, crop_border: 0, test_y_channel: true}

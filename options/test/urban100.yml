@@ -1,0 +1,23 @@
+# Urban100: MATLAB bicubic inputs, scored on Y without a border of `scale` pixels.
+# Other scales and weights: crwkv-sr test -opt urban100 --force_yml scale=2 path:pretrain_network_g=sr-x2
+name: urban100
+model_type: RestorationModel
+scale: 4
+num_gpu: auto
+
+datasets:
+  test:
+    name: Urban100
+    type: RestorationDataset
+    dataroot_gt: datasets/Urban100/HR
+    degradation: bicubic
+
+path:
+  pretrain_network_g: sr-x4
+
+val:
+  baseline: true
+  save_img: false
+  metrics:
+    psnr: {type: calculate_psnr, crop_border: scale, test_y_channel: true}
+    ssim: {type: calculate_ssim, crop_border: scale, test_y_channel: true}

@@ -1,0 +1,53 @@
+# A small CRWKV that learns to remove camera noise on a CPU in minutes, from any clean photos in datasets/train.
+name: crwkv_small
+model_type: RestorationModel
+scale: 1
+num_gpu: auto
+manual_seed: 0
+
+datasets:
+  train:
+    name: photos
+    type: RestorationDataset
+    dataroot_gt: datasets/train # `sources` mixes in real pairs: see docs/data.md
+    degradation: camera # or {type: gaussian, sigma: 25}
+    gt_size: [48, 64, 96] # CRWKV's decay is relative to the image's size, so it should see several
+    skip_small: true
+    zoom: [1, 1, 2, 3] # a camera's full-size photos are softer than most training sets
+    exposure: [0, 0, -1, -2, -4] # and noisy ones are darker
+    use_hflip: true
+    use_rot: true
+    batch_size_per_gpu: 4
+    num_worker_per_gpu: 0
+  # val: {name: held_out, type: RestorationDataset, dataroot_gt: datasets/val, degradation: {type: camera, clean: 0}}
+
+network_g:
+  type: CRWKV
+  dim: 16
+  num_blocks: [1, 1, 1, 2]
+  num_refinement_blocks: 1
+  hidden_ratio: 2
+  residual_scale: 0.02
+  head_scale: 0.01
+
+path:
+  pretrain_network_g: ~
+
+train:
+  total_iter: 4000
+  warmup_iter: 30
+  optim_g: {type: Muon, lr: 3.0e-3}
+  scheduler: {type: HoldDecayLR, hold: 0.3, eta_min: 1.0e-5, shape: linear}
+  pixel_opt: {type: L1Loss}
+  grad_clip: 1.0
+
+val:
+  val_freq: 1000
+  save_img: false
+  metrics:
+    psnr: {type: calculate_psnr, crop_border: 0}
+
+logger:
+  print_freq: 200
+  save_checkpoint_freq: 1000
+  use_tb_logger: false

@@ -1,0 +1,87 @@
+import dataclasses
+
+import numpy as np
+import pytest
+import skimage.data
+
+from crwkv_sr.data import pixels
+from crwkv_sr.data.camera import CameraNoise
+from crwkv_sr.data.degradations import GaussianNoise, Jpeg
+from crwkv_sr.data.sensor import Sensor
+from crwkv_sr.images import find_images, read_image
+
+PHOTO = skimage.data.astronaut()[100:196, 180:276]
+GREY = np.full((128, 128, 3), 110, np.uint8)
+
+
+def rng(seed=0):
+    return np.random.default_rng(seed)
+
+
+def correlations(noise):
+    """Of brightness and of two colour differences, between pixels 1, 2 and 3 apart."""
+    red, green, blue = np.moveaxis(noise, 2, 0)
+    planes = (red + green + blue, red - blue, 2 * green - red - blue)
+    return np.array([[np.corrcoef(p[:, k:].ravel(), p[:, :-k].ravel())[0, 1] for k in (1, 2, 3)] for p in planes])
+
+
+@pytest.mark.parametrize("scale", [2, 3, 4, 8])
+def test_bicubic_is_basicsrs_but_for_rounding(scale):
+    imresize = pytest.importorskip("basicsr.utils.matlab_functions").imresize
+    deep = (PHOTO[:, :72] // 2 + 64).astype(np.uint16) * 257  # away from black and white, where ours clips midway
+    np.testing.assert_allclose(pixels.bicubic_down(deep, scale), imresize(deep.astype(np.float32), 1 / scale), atol=2)
+
+
+def test_gaussian_and_poisson_variances_add():
+    noisy = GaussianNoise(sigma=10, poisson=255)(GREY, rng())
+    assert noisy.mean() == pytest.approx(110, abs=0.3)
+    assert noisy.var() == pytest.approx(10**2 + 110, rel=0.03)
+
+
+def test_jpeg_loses_more_at_lower_quality_at_any_depth():
+    errors = [np.abs(Jpeg(quality=q)(PHOTO, rng()) - PHOTO.astype(float)).mean() for q in (20, 70, 98)]
+    assert 8 > errors[0] > errors[1] > errors[2] > 0
+    np.testing.assert_array_equal(Jpeg()(PHOTO * np.uint16(257), rng()), Jpeg()(PHOTO, rng()) * np.uint16(257))
+
+
+def test_a_noiseless_sensor_returns_the_picture():
+    for seed in range(20):
+        assert np.abs(Sensor.draw(rng(seed)).noise(PHOTO, 1e-7, rng())).max() < 0.25 / 255
+
+
+@pytest.mark.parametrize("processed", [0, 1])
+def test_camera_noise_has_the_strength_asked_for_no_bias_and_is_correlated(processed):
+    camera = CameraNoise(sigma=8, clean=0, white=0, processed=processed, jpeg=0)
+    noises = [camera(GREY, rng(seed)) - 110.0 for seed in range(20)]
+    assert np.median([noise.std() for noise in noises]) == pytest.approx(8, rel=0.15)
+    assert max(abs(noise.mean()) for noise in noises) < 1
+    brightness, colour, _ = np.mean([correlations(noise) for noise in noises], 0)
+    assert brightness[0] > 0.25
+    assert colour[2] > (0.4 if processed else 0.05)
+
+
+def test_default_camera_noise_runs_from_none_to_very_strong():
+    errors = np.array([np.std(CameraNoise()(PHOTO, rng(seed)) - PHOTO.astype(float)) for seed in range(150)])
+    assert 2 <= np.sum(errors == 0) <= 20
+    assert errors[errors > 0].min() < 2.5
+    assert errors.max() > 35
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 3), (2, 5, 1), (7, 3, 3), (33, 18, 1)])
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
+def test_camera_noise_takes_any_image(shape, dtype):
+    for seed in range(30):
+        image = np.full(shape, np.iinfo(dtype).max * (seed % 3) // 2, dtype)
+        with np.errstate(all="raise", under="ignore"):
+            noisy = CameraNoise()(image, rng(seed))
+        assert (noisy.shape, noisy.dtype) == (shape, dtype)
+
+
+def test_the_sensor_model_has_the_spatial_correlation_of_real_noise(data_root):
+    if not (data_root / "SIDD_train_30").is_dir():
+        pytest.skip("needs real SIDD training pairs in SIDD_train_30/gt and noisy")
+    path = find_images(data_root / "SIDD_train_30/gt")[0]
+    clean, noisy = read_image(path), read_image(path.parents[1] / "noisy" / path.name)
+    sensors = [dataclasses.replace(Sensor.draw(rng(seed)), detail=1, directional=False) for seed in range(5)]
+    ours = np.mean([correlations(sensor.noise(clean, 7 / 255, rng())) for sensor in sensors], 0)
+    np.testing.assert_allclose(ours, correlations(noisy - clean.astype(float)), atol=0.05)
