@@ -1,6 +1,5 @@
 """SRModel with a modern training step, for any registered network."""
 
-import copy
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -36,23 +35,27 @@ class RestorationModel(ScoringModel):
         SafeModel.__init__(self, opt)  # not SRModel's, which cannot do without `network_g`
         path = opt["path"]
         weights = path["pretrain_network_g"]
-        if opt.get("network_g") is not None:
-            with blamed_on("network_g"):
-                net = build_network(opt["network_g"])
-        elif weights is not None:
-            net = load(weights)
-        else:
-            raise InputError("network_g is missing, and there is no path:pretrain_network_g to rebuild it from")
+        net = self._new_network()
         if weights is not None:
             self.load_network(net, weights, path["strict_load_g"], path.get("param_key_g", "params"))
-        if self.is_train and opt["train"]["channels_last"]:
-            for parameter in net.parameters():
-                if parameter.dim() == 4:
-                    parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
         self.net_g = self.model_to_device(net)
         self.print_network(self.net_g)
         if self.is_train:
             self.init_training_settings()
+
+    def _new_network(self) -> nn.Module:
+        if self.opt.get("network_g") is not None:
+            with blamed_on("network_g"):
+                net = build_network(self.opt["network_g"])
+        elif self.opt["path"]["pretrain_network_g"] is not None:
+            net = load(self.opt["path"]["pretrain_network_g"])
+        else:
+            raise InputError("network_g is missing, and there is no path:pretrain_network_g to rebuild it from")
+        if self.is_train and self.opt["train"]["channels_last"]:
+            for parameter in net.parameters():
+                if parameter.dim() == 4:
+                    parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
+        return net
 
     def init_training_settings(self) -> None:
         train, path = self.opt["train"], self.opt["path"]
@@ -61,7 +64,8 @@ class RestorationModel(ScoringModel):
 
         self.ema_decay = train["ema_decay"]
         if self.ema_decay > 0:
-            self.net_g_ema = copy.deepcopy(net).eval().requires_grad_(False)
+            self.net_g_ema = self._new_network().to(self.device).eval().requires_grad_(False)
+            self.net_g_ema.load_state_dict(net.state_dict())
             if path["resume_state"] is not None and path["pretrain_network_g"] is not None:
                 self.load_network(self.net_g_ema, path["pretrain_network_g"], True, "params_ema")
             self.ema_pair = list(self.net_g_ema.parameters()), list(net.parameters())
@@ -97,7 +101,8 @@ class RestorationModel(ScoringModel):
         config = torch._dynamo.config
         config.recompile_limit = max(config.recompile_limit, _GRAPHS)
         config.accumulated_recompile_limit = max(config.accumulated_recompile_limit, 4 * _GRAPHS)
-        for module in [module for module in net.modules() if isinstance(module, Block)] or [net]:
+        blocks: list[nn.Module] = [module for module in net.modules() if isinstance(module, Block)]
+        for module in blocks or [net]:
             module.compile(dynamic=False)
 
     def feed_data(self, data: dict[str, Any]) -> None:
@@ -152,7 +157,7 @@ class RestorationModel(ScoringModel):
     def _losses(self, output: Tensor, gt: Tensor, share: float) -> dict[str, Tensor]:
         """What a piece, which is this share of the batch, adds to each of the batch's losses."""
         check_fit(output, gt, "datasets:train")
-        losses = {}
+        losses: dict[str, Tensor] = {}
         for name, criterion in self.criteria.items():
             result = criterion(output, gt)
             terms = zip((name, "l_style"), result, strict=True) if isinstance(result, tuple) else [(name, result)]

@@ -1,4 +1,4 @@
-"""Checking one section of an option file. Errors name the key as `--force_yml` spells it, such as `train:optim_g:lr`."""
+"""Checking one section of an option file. Errors name a key as `--force_yml` spells it: `train:optim_g:lr`."""
 
 import copy
 import difflib

@@ -1,5 +1,6 @@
 """The sections of an option file that a model reads. The model checks them itself, so BasicSR's train.py does too."""
 
+from basicsr.models.sr_model import SRModel
 from basicsr.utils.registry import ARCH_REGISTRY, LOSS_REGISTRY, METRIC_REGISTRY
 
 from ..errors import InputError
@@ -31,11 +32,11 @@ TRAIN = {
     "ema_decay": number(0, below=1),
     "optim_g": section(REQUIRED),
     "scheduler": section(),
+    "pixel_opt": section(),
+    "perceptual_opt": section(),
 }
 STEP = {  # what RestorationModel's training step adds
-    "pixel_opt": section(),
     "fft_opt": section(),
-    "perceptual_opt": section(),
     "amp": one_of("auto", "bfloat16", "float16", False, default=False),
     "compile": one_of("auto", True, False, default=False),
     "channels_last": flag(False),
@@ -55,17 +56,29 @@ VAL = {
     "baseline": flag(False),
 }
 PATH = {"pretrain_network_g": text(), "strict_load_g": flag(True), "resume_state": text()}
+# Other tools' checkpoints may use any key. An absent one falls back to ours, which would hide a misspelling.
+_PARAM_KEY = Rule(
+    "params or params_ema", lambda v: v in ("params", "params_ema") or (isinstance(v, str) and "para" not in v.lower())
+)
+_GAN_PACING = {"net_d_iters", "net_d_init_iters"}  # in every GAN file that BasicSR ships, read or not
 _OTHER_PATHS = (
     *("param_key_g", "pretrain_network_d", "strict_load_d", "param_key_d", "ignore_resume_networks"),
     *("experiments_root", "results_root", "models", "training_states", "log", "visualization"),
 )
 
 
+def further_keys(model: type) -> set[str]:
+    """The keys, in any section, that a model reads beyond SRModel's, such as a GAN's."""
+    return keys_read_by(model) - keys_read_by(SRModel)
+
+
 def check_settings(opt: Options, model: type, train_rules: dict[str, Rule]) -> None:
     """Check `path`, `val`, `train` and the networks for a class of model, and fill in their defaults."""
-    its_own = keys_read_by(model)
+    its_own = further_keys(model)
     path = opt["path"] = section({}).apply(opt.get("path"), "path")
     check_section(path, "path:", PATH, _OTHER_PATHS)
+    for key in ("param_key_g", "param_key_d"):
+        _PARAM_KEY.apply(path.get(key), f"path:{key}")
     for key in [key for key in opt if key.startswith("network_") and opt[key] is not None]:
         opt[key] = with_numbers(section().apply(opt[key], key))
         check_call(opt[key], f"{key}:", entries(ARCH_REGISTRY))
@@ -80,7 +93,7 @@ def check_settings(opt: Options, model: type, train_rules: dict[str, Rule]) -> N
 
 
 def _check_train(train: Options, rules: dict[str, Rule], others: set[str]) -> None:
-    check_section(train, "train:", rules, others)
+    check_section(train, "train:", rules, others | (_GAN_PACING if "optim_d" in others else set()))
     for key, values in train.items():
         if values is None or (not key.startswith(("optim_", "scheduler")) and not key.endswith("_opt")):
             continue

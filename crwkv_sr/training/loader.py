@@ -1,4 +1,4 @@
-"""Training batches as a pure function of the seed and the iteration, whatever the workers and wherever a run resumed."""
+"""Training batches as a pure function of the seed and the iteration, whatever the workers and the resumes."""
 
 import os
 import random
@@ -40,7 +40,7 @@ class Batches:
 
     def __iter__(self) -> Iterator[list[Draw]]:
         everyones = self.batch_size * self.world_size
-        shuffled, order = -1, np.empty(0)
+        shuffled, order = -1, np.arange(0)
         for iteration in self.iterations:
             rng = np.random.default_rng([self.seed, _SAMPLES, iteration])
             size = self.patch_sizes[rng.integers(len(self.patch_sizes))]

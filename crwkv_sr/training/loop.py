@@ -9,6 +9,7 @@ import torch
 from basicsr.utils import init_tb_logger, init_wandb_logger
 from torch.utils.data import DataLoader
 
+from ..errors import InputError
 from ..models.checkpoints import logger
 from ..models.rules import Options
 from . import outputs
@@ -66,7 +67,13 @@ def _loop(run: Run, board: Any) -> None:
     ):
         for iteration in batches.iterations:
             asked = time.perf_counter()
-            batch = next(stream)
+            try:
+                batch = next(stream)
+            except (InputError, OSError) as error:  # say a drive has gone: that must not cost the training so far
+                if iteration - 1 > run.done:
+                    model.save(batches.epoch(iteration - 1), iteration - 1)
+                reason = str(error).strip().splitlines()[-1]  # a worker puts its traceback first
+                raise InputError(f"datasets:train, at iteration {iteration}: {reason}") from error
             waited = time.perf_counter() - asked
             seed_step(opt, iteration)
             model.update_learning_rate(iteration)

@@ -21,7 +21,7 @@ from ..models.rules import (
     text,
     whole,
 )
-from ..models.settings import check_settings
+from ..models.settings import check_settings, further_keys
 from . import safe_yaml
 from .parts import dataset_class, model_class
 
@@ -49,7 +49,7 @@ _MODEL_SECTIONS = ("network_g", "path", "train", "val")
 # The launcher's loader always prefetches, pins and runs on across epochs, which is what these ask of BasicSR's.
 _LOADER_HINTS = ("dataset_enlarge_ratio", "prefetch_mode", "num_prefetch_queue", "pin_memory", "persistent_workers")
 # Keys in the option files that BasicSR ships, which nothing in it reads.
-_UNREAD: dict[str, tuple[str, ...]] = {}
+_UNREAD = {"RealESRGANDataset": ("gt_size",), "Vimeo90KRecurrentDataset": ("interval_list",)}
 
 
 def find_options(path_or_name: str | os.PathLike[str], kinds: Iterable[str] = ("train", "test")) -> Path:
@@ -126,7 +126,9 @@ def _check(opt: Options, is_train: bool) -> None:
     if "model_type" not in opt:
         check_section(opt, "", TOP, _MODEL_SECTIONS)  # a misspelling says more than "model_type is missing"
     model = model_class(opt)
-    check_section(opt, "", TOP, {*_MODEL_SECTIONS, *keys_read_by(model), *_UNREAD.get(opt["model_type"], ())})
+    if not is_train:
+        _move_old_test_keys(opt)
+    check_section(opt, "", TOP, {*_MODEL_SECTIONS, *further_keys(model)})
     check_section(opt["logger"], "logger:", LOGGER)
     check_section(opt["logger"]["wandb"], "logger:wandb:", {"project": text(), "resume_id": text()})
     check_section(
@@ -137,6 +139,16 @@ def _check(opt: Options, is_train: bool) -> None:
     check_settings(opt, model, model.TRAIN_RULES)
     if is_train and len(opt["datasets"]) > 1 and opt.get("val") is None:
         raise InputError("val is missing: without it the validation sets would not be used")
+
+
+def _move_old_test_keys(opt: Options) -> None:
+    """BasicSR's RCAN and TOF files still have at the top what now belongs under `val`."""
+    val = opt["val"] = section({}).apply(opt.get("val"), "val")
+    for key in ("save_img", "suffix"):
+        if key in opt and val.setdefault(key, opt[key]) == opt[key]:
+            del opt[key]
+    if not val.get("metrics"):
+        opt.pop("crop_border", None)
 
 
 def _check_datasets(opt: Options) -> None:
