@@ -1,0 +1,85 @@
+"""What we are measured against: optional pip packages, and anything named as `module:function`."""
+
+import importlib.util
+import pkgutil
+import sys
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from crwkv_sr.bench import PEER_SLOTS
+from crwkv_sr.errors import InputError
+
+# spandrel's networks set these off, and they would land in the middle of the table.
+warnings.filterwarnings("ignore", message="`torch.jit.script` is deprecated|torch.meshgrid: in an upcoming release")
+
+
+@dataclass(frozen=True)
+class Peer:
+    """For an operator's slot, `function` has that operator's signature. For `denoise` and `sr` it builds a network."""
+
+    slot: str
+    name: str
+    function: str
+    package: str = ""  # the optional import that it needs
+
+    def resolve(self) -> Callable[..., Any]:
+        return pkgutil.resolve_name(self.function)
+
+    def build(self) -> nn.Module:
+        return self.resolve()()
+
+    @property
+    def installed(self) -> bool:
+        return not self.package or importlib.util.find_spec(self.package) is not None
+
+
+def named_peer(text: str) -> Peer:
+    """Read `SLOT=module:function`. The module may be installed or lie in the working directory."""
+    slot, _, function = text.partition("=")
+    module, _, attribute = function.partition(":")
+    if slot not in PEER_SLOTS or not all(name.isidentifier() for name in f"{module}.{attribute}".split(".")):
+        raise InputError(f"--peer {text}: expected SLOT=module:function, with SLOT one of {', '.join(PEER_SLOTS)}")
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    # Only found here. It is imported in the child process, where a crash or a long build harms nothing.
+    if importlib.util.find_spec(module.partition(".")[0]) is None:
+        raise InputError(f"--peer {text}: no module named {module}")
+    return Peer(slot, function, function)
+
+
+def restormer() -> nn.Module:
+    from spandrel_extra_arches.architectures.Restormer import Restormer
+
+    return Restormer()
+
+
+def nafnet() -> nn.Module:
+    """The SIDD network of width 32."""
+    from spandrel.architectures.NAFNet import NAFNet
+
+    return NAFNet(width=32, enc_blk_nums=[2, 2, 4, 8], middle_blk_num=12, dec_blk_nums=[2, 2, 2, 2])
+
+
+def swinir_light() -> nn.Module:
+    from spandrel.architectures.SwinIR import SwinIR
+
+    return SwinIR(upscale=4, embed_dim=60, window_size=8, mlp_ratio=2.0, upsampler="pixelshuffledirect")
+
+
+def fla_wkv6(r: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, u: Tensor) -> Tensor:
+    """fla-core takes the log of the decay, -exp(w). It gets that ready-made, so the conversion is not on its clock."""
+    from fla.ops.rwkv6 import chunk_rwkv6
+
+    return chunk_rwkv6(r, k, v, log_decay, u, scale=1.0)[0]
+
+
+RESTORMER = Peer("denoise", "Restormer", f"{__name__}:restormer", "spandrel_extra_arches")
+NAFNET = Peer("denoise", "NAFNet-32", f"{__name__}:nafnet", "spandrel")
+SWINIR = Peer("sr", "SwinIR-light", f"{__name__}:swinir_light", "spandrel")
+FLA = Peer("wkv6", "fla-core", f"{__name__}:fla_wkv6", "fla")
+BUILT_IN = (RESTORMER, NAFNET, SWINIR, FLA)

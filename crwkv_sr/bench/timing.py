@@ -1,0 +1,71 @@
+"""The time and peak memory of one call."""
+
+import ctypes
+import gc
+import platform
+import re
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from crwkv_sr.bench.rows import Figures, Settings
+
+LONG_CALL_SECONDS = 15  # warm-up effects vanish in a call this long, so it is timed once
+
+
+def measure(call: Callable[[], object], settings: Settings) -> Figures:
+    """The median time of `call`, and the most memory that it adds to what was held before, its result included."""
+    gc.collect()
+    return _measure_gpu(call, settings.quick) if settings.on_gpu else _measure_cpu(call, settings.quick)
+
+
+def wall_time(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def _measure_gpu(call: Callable[[], object], quick: bool) -> Figures:
+    from triton.testing import do_bench
+
+    held = torch.cuda.memory_allocated()
+    call()  # compiles and autotunes, whose scratch memory is not the call's
+    torch.cuda.reset_peak_memory_stats()
+    call()
+    torch.cuda.synchronize()
+    peak = torch.cuda.max_memory_allocated() - held
+    milliseconds = do_bench(call, rep=20 if quick else 200, return_mode="median")
+    return Figures(seconds=milliseconds / 1e3, peak_bytes=peak)
+
+
+def _measure_cpu(call: Callable[[], object], quick: bool) -> Figures:
+    """Memory is the kernel's high-water mark of resident pages, which sees Numba's and oneDNN's buffers too.
+
+    It is read over the first call at this size in a new process, so that no buffer kept from an earlier call escapes.
+    The caller has already loaded the code with a small input.
+    """
+    held = _reset_high_water_mark()
+    first = wall_time(call)
+    peak = None if held is None else _high_water_mark() - held
+    least_calls, least_seconds = (1, 0.0) if quick else (3, 1.0)
+    times = [first] if first > LONG_CALL_SECONDS else []
+    while first <= LONG_CALL_SECONDS and (len(times) < least_calls or sum(times) < least_seconds):
+        times.append(wall_time(call))
+    return Figures(seconds=statistics.median(times), peak_bytes=peak)
+
+
+def _reset_high_water_mark() -> int | None:
+    """Return the resident bytes, or None where the mark cannot be reset (anything but Linux with glibc)."""
+    clear_refs = Path("/proc/self/clear_refs")
+    if platform.libc_ver()[0] != "glibc" or not clear_refs.exists():
+        return None
+    ctypes.CDLL(None).malloc_trim(0)  # freed pages that malloc still holds would be reused unseen
+    clear_refs.write_text("5")
+    return _high_water_mark()
+
+
+def _high_water_mark() -> int:
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[0])
