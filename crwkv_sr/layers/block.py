@@ -6,22 +6,24 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from .branch import Branch, Norm
+
 
 class Block(nn.Module):
     """z = x + γ1 ⊙ spatial(LN x), then y = z + γ2 ⊙ channel(LN z)."""
 
-    def __init__(self, *, dim: int, spatial: nn.Module, channel: nn.Module, residual_scale: float) -> None:
+    def __init__(self, *, dim: int, spatial: Branch, channel: Branch, residual_scale: float) -> None:
         super().__init__()
-        self.norm1 = nn.LayerNorm(dim)
+        self.norm1 = Norm(dim)
         self.spatial = spatial
         self.scale1 = nn.Parameter(torch.full((dim,), float(residual_scale)))
-        self.norm2 = nn.LayerNorm(dim)
+        self.norm2 = Norm(dim)
         self.channel = channel
         self.scale2 = nn.Parameter(torch.full((dim,), float(residual_scale)))
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x + self.scale1 * self.spatial(self.norm1(x))
-        return x + self.scale2 * self.channel(self.norm2(x))
+        x = self.spatial.add_to(x, self.norm1, self.scale1)
+        return self.channel.add_to(x, self.norm2, self.scale2)
 
 
 class Stage(nn.ModuleList):

@@ -4,18 +4,21 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..ops import fused
+from ..ops import fused, tiled
+from .branch import Branch, Norm
+from .shifts import Shift
 from .start_values import Depth
 
 
-class ChannelMix(nn.Module):
+class ChannelMix(Branch):
     """σ(W_r x_r) ⊙ W_v relu(W_k x_k)², with x_p = μ_p ⊙ x + (1 - μ_p) ⊙ shift(x).
 
     CRWKV's CMix and OmniRWKVSR's VRCM differ only in the shift.
     """
 
-    def __init__(self, *, dim: int, hidden: int, shift: nn.Module | None, depth: Depth) -> None:
+    def __init__(self, *, dim: int, hidden: int, shift: Shift | None, depth: Depth) -> None:
         super().__init__()
+        self.fusable = shift is not None and hidden % tiled.LANES == 0
         self.shift = shift
         if shift is not None:
             self.mix = nn.Parameter(torch.stack([depth.mix(dim), depth.mix(dim)]))  # rows: k, r
@@ -27,8 +30,13 @@ class ChannelMix(nn.Module):
         xk, xr = (x, x) if self.shift is None else fused.mix(x, self.shift(x), self.mix)
         return fused.gate(self.receptance(xr), self.value(fused.squared_relu(self.key(xk))))
 
+    def fused(self, x: Tensor, norm: Norm, scale: Tensor) -> Tensor:
+        assert self.shift is not None
+        weights = self.key.weight, self.value.weight, self.receptance.weight
+        return tiled.channel_mix(x, scale, norm(x), self.shift.kernel(), self.mix, *weights)[0]
 
-class MLP(nn.Module):
+
+class MLP(Branch):
     """W_v GELU(W_k x), which OmniRWKVSR's ablation puts in VRCM's place."""
 
     def __init__(self, *, dim: int, hidden: int) -> None:

@@ -4,14 +4,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from .branch import Branch, Norm
 
-class FrequencyMix(nn.Module):
+
+class FrequencyMix(Branch):
     """LN(GELU(x) ⊙ F⁻¹ LeakyReLU(W_f [Re Fx ; Im Fx])), with F the orthonormal real 2-D FFT."""
 
     def __init__(self, *, dim: int) -> None:
         super().__init__()
         self.filter = nn.Linear(2 * dim, 2 * dim, bias=False)
-        self.norm = nn.LayerNorm(dim)
+        self.norm = Norm(dim)
 
     def forward(self, x: Tensor) -> Tensor:
         wide = torch.promote_types(x.dtype, torch.float32)  # half-precision FFTs take only powers of two, or no size

@@ -32,12 +32,27 @@ def bands(dim: int, pattern: str) -> tuple[fused.Band, ...]:
     return tuple((edges[i], edges[i + 1], dy, dx) for i, (dy, dx) in enumerate(offsets) if edges[i] < edges[i + 1])
 
 
+def one_hot(dim: int, pattern: str) -> Tensor:
+    """A pattern as a depthwise kernel [C, K, K]."""
+    reach = max(max(abs(dy), abs(dx)) for dy, dx in OFFSETS[pattern])
+    kernel = torch.zeros(dim, 2 * reach + 1, 2 * reach + 1)
+    for start, stop, dy, dx in bands(dim, pattern):
+        kernel[start:stop, reach + dy, reach + dx] = 1
+    return kernel
+
+
 class TokenShift(nn.Module):
     """Each band of channels is taken from one neighbour. "cts" is CRWKV's context-guided shift."""
+
+    fixed: Tensor
 
     def __init__(self, *, dim: int, pattern: str) -> None:
         super().__init__()
         self.bands = bands(dim, pattern)
+        self.register_buffer("fixed", one_hot(dim, pattern), persistent=False)
+
+    def kernel(self) -> Tensor:
+        return self.fixed
 
     def forward(self, x: Tensor) -> Tensor:
         return fused.shift(x, self.bands)
@@ -56,8 +71,7 @@ class OmniShift(nn.Module):
         # The terms with nothing to learn, as 3x3 kernels: the identity, then QShift.
         fixed = torch.zeros(2 if pattern == "omni-quad" else 1, dim, 3, 3)
         fixed[0, :, 1, 1] = 1
-        for start, stop, dy, dx in bands(dim, "quad"):
-            fixed[1:, start:stop, 1 + dy, 1 + dx] = 1
+        fixed[1:] = one_hot(dim, "quad")
         self.register_buffer("fixed", fixed, persistent=False)
         self.weights = nn.Parameter(torch.full((len(sizes) + len(fixed),), 0.5))
 
@@ -77,3 +91,6 @@ class OmniShift(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return fused.depthwise(x, self.kernel())
+
+
+Shift = TokenShift | OmniShift

@@ -2,19 +2,23 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..ops import bi_wkv, fused, wkv6
+from ..ops import bi_wkv, fused, tiled, wkv6
+from .branch import Branch, Norm
+from .shifts import Shift
 from .start_values import Depth, zigzag
 
 
-class CRM(nn.Module):
+class CRM(Branch):
     """CRWKV's W_o [σ(W_r x_r) ⊙ bi_wkv(w/T, u/T, W_k x_k, W_v x_v)], with x_p = μ_p ⊙ x + (1 - μ_p) ⊙ shift(x)."""
 
-    def __init__(self, *, dim: int, shift: nn.Module | None, depth: Depth) -> None:
+    def __init__(self, *, dim: int, shift: Shift | None, depth: Depth) -> None:
         super().__init__()
+        self.fusable = shift is not None
         self.shift = shift
         if shift is not None:
             rows = depth.mix(dim), depth.mix(dim) + 0.3 * depth.rho, depth.mix(dim, 0.5)
@@ -28,16 +32,27 @@ class CRM(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         xk, xv, xr = (x, x, x) if self.shift is None else fused.mix(x, self.shift(x), self.mix)
-        k, v = self.key(xk).flatten(1, 2), self.value(xv).flatten(1, 2)
+        return self.output(fused.gate(self.receptance(xr), self._attend(self.key(xk), self.value(xv))))
+
+    def fused(self, x: Tensor, norm: Norm, scale: Tensor) -> Tensor:
+        assert self.shift is not None
+        weights = torch.stack([self.key.weight, self.value.weight, self.receptance.weight])
+        k, v, r = tiled.project(norm(x), self.shift.kernel(), self.mix, weights, x.new_empty(0, len(scale)))
+        v = self._attend(k, v)
+        del k  # lowers the peak memory
+        return tiled.gated_output(x, scale, r, v, self.output.weight)[0]
+
+    def _attend(self, k: Tensor, v: Tensor) -> Tensor:
+        tokens = k.shape[1] * k.shape[2]
         wide = torch.promote_types(self.decay.dtype, torch.float32)  # w/T underflows in float16
-        y = bi_wkv(self.decay.to(wide) / k.shape[1], self.bonus.to(wide) / k.shape[1], k, v)
-        return self.output(fused.gate(self.receptance(xr), y.view(x.shape)))
+        w, u = self.decay.to(wide) / tokens, self.bonus.to(wide) / tokens
+        return bi_wkv(w, u, k.flatten(1, 2), v.flatten(1, 2)).view(k.shape)
 
 
 class Scan(nn.Module):
     """What each scan of VRSM has to itself. It gives the inputs x + s ⊙ (μ_p + α ⊙ s + β), with s = shift(x)."""
 
-    def __init__(self, *, dim: int, head_size: int, shift: nn.Module, depth: Depth) -> None:
+    def __init__(self, *, dim: int, head_size: int, shift: Shift, depth: Depth) -> None:
         super().__init__()
         self.shift = shift
         half, full = 1 - depth.mix(dim, 0.5), 1 - depth.mix(dim)
@@ -53,17 +68,16 @@ class Scan(nn.Module):
         return fused.modulate(x, self.shift(x), self.mix, self.alpha, self.beta)
 
 
-class VRSM(nn.Module):
+class VRSM(Branch):
     """OmniRWKVSR's (γ1 ⊙ x + LN(γ2 ⊙ o_1 + γ3 ⊙ o_2)) ⊙ σ(γ4 ⊙ g_1 + γ5 ⊙ g_2).
 
     o_1 is WKV6 along the rows and o_2 along the columns; there is one scan for each of `shifts`. The scans share the
     five projections. The second works in place: its shift is learned for the map as it lies, not for the transpose.
     """
 
-    def __init__(
-        self, *, dim: int, head_size: int, shifts: Sequence[nn.Module], bidirectional: bool, depth: Depth
-    ) -> None:
+    def __init__(self, *, dim: int, head_size: int, shifts: Sequence[Shift], bidirectional: bool, depth: Depth) -> None:
         super().__init__()
+        self.fusable = len(shifts) == 2
         self.bidirectional = bidirectional
         self.scans = nn.ModuleList(Scan(dim=dim, head_size=head_size, shift=shift, depth=depth) for shift in shifts)
         self.receptance = nn.Linear(dim, dim, bias=False)
@@ -73,15 +87,32 @@ class VRSM(nn.Module):
         self.decay = nn.Linear(dim, dim, bias=False)
         nn.init.zeros_(self.decay.weight)
         self.skip = nn.Parameter(torch.ones(dim))
-        self.norm = nn.LayerNorm(dim)
+        self.norm = Norm(dim)
 
     def forward(self, x: Tensor) -> Tensor:
         outputs, gates = [], []
         for scan, width in zip(self.scans, (1, x.shape[2]), strict=False):
             xr, xk, xv, xg, xw = scan(x)
             maps = self.receptance(xr), self.key(xk), self.value(xv), self.decay(xw) + scan.decay
-            r, k, v, w = (p.flatten(1, 2).unflatten(2, scan.bonus.shape) for p in maps)
-            o = wkv6(r, k, v, w, scan.bonus, bidirectional=self.bidirectional, width=width)
-            outputs.append(scan.output_scale * o.view(x.shape))
+            outputs.append(scan.output_scale * self._attend(maps, scan.bonus, width))
             gates.append(scan.gate_scale * self.gate(xg))
         return fused.gate(sum(gates[1:], gates[0]), self.skip * x + self.norm(sum(outputs[1:], outputs[0])))
+
+    def fused(self, x: Tensor, norm: Norm, scale: Tensor) -> Tensor:
+        normed, scans = norm(x), list(self.scans)
+        weights = torch.stack([p.weight for p in (self.receptance, self.key, self.value, self.gate, self.decay)])
+
+        def output_and_gate(scan: Any, width: int) -> tuple[Tensor, Tensor]:
+            modulation = torch.stack([scan.alpha, scan.beta, scan.decay])
+            r, k, v, g, w = tiled.project(normed, scan.shift.kernel(), scan.mix, weights, modulation)
+            return self._attend((r, k, v, w), scan.bonus, width), g
+
+        (o1, g1), (o2, g2) = output_and_gate(scans[0], 1), output_and_gate(scans[1], x.shape[2])
+        gammas = self.skip, *(scan.output_scale for scan in scans), *(scan.gate_scale for scan in scans)
+        vectors = torch.stack([scale, *gammas, self.norm.weight, self.norm.bias])
+        return tiled.merge_scans(x, normed, o1, o2, g1, g2, vectors)[0]
+
+    def _attend(self, maps: Sequence[Tensor], bonus: Tensor, width: int) -> Tensor:
+        batch, rows, columns, _ = maps[0].shape
+        r, k, v, w = (p.view(batch, rows * columns, *bonus.shape) for p in maps)
+        return wkv6(r, k, v, w, bonus, bidirectional=self.bidirectional, width=width).view(maps[0].shape)

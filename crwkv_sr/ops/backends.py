@@ -12,6 +12,7 @@ BACKENDS = ("triton", "numba", "torch")
 _INSTALLED = {name: find_spec(name) is not None for name in BACKENDS}
 _INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 _plain = False
+_unfused = False
 
 
 @contextmanager
@@ -25,8 +26,23 @@ def plain() -> Iterator[None]:
         _plain = before
 
 
+@contextmanager
+def unfused() -> Iterator[None]:
+    """Run the layers as their equations are written, with only the scans on their kernels."""
+    global _unfused
+    before, _unfused = _unfused, True
+    try:
+        yield
+    finally:
+        _unfused = before
+
+
 def is_plain() -> bool:
     return _plain
+
+
+def is_fused() -> bool:
+    return not (_plain or _unfused)
 
 
 def available_backends(device: torch.device | str, dtype: torch.dtype = torch.float32) -> list[str]:

@@ -28,7 +28,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
 _TYPES = {"int": types.int64, "Floats": PointerType(types.float32), "Doubles": PointerType(types.float64)}
 _DTYPES = {"int": None, "Floats": torch.float32, "Doubles": torch.float64}
-_MAX_ARGUMENTS = 24
+_MAX_ARGUMENTS = 28
 # The 64-bit words of a job, which the kernel's arguments follow.
 _KERNEL, _TASKS, _SCRATCH, _SCRATCH_BYTES, _NEXT_TASK, _NEXT_THREAD, _ARGUMENTS = range(7)
 _HUGE_PAGE = 2 << 20

@@ -247,3 +247,12 @@ def prefetch(_: Any, pointer: Floats) -> Any:
         b.call(function, [b.bitcast(args[0], cgutils.voidptr_t), _I32(0), _I32(2), _I32(1)])
 
     return types.void(pointer), generate
+
+
+@intrinsic
+def sqrt(_: Any, x: Vec) -> Vec:
+    def emit(b: Any, row: Any) -> Any:
+        kind = ir.FunctionType(row.type, [row.type])
+        return b.call(cgutils.get_or_insert_function(b.module, kind, f"llvm.sqrt.v{LANES}f32"), [row])
+
+    return x(x), _rowwise(emit)

@@ -1,0 +1,64 @@
+"""The fused operators of the CPU. Each function here is the definition that its kernels are tested against.
+
+Maps are [B, H, W, C]. C and the hidden width D are multiples of 16, and a shift is a depthwise kernel of odd size K.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from . import fused
+from .backends import available_backends, is_fused
+from .tiled_operator import LANES, TiledOperator
+
+
+def takes(x: Tensor) -> bool:
+    """Whether these operators are to be used on a map. Elsewhere the layers run their equations as written."""
+    if x.device.type != "cpu" or x.dtype != torch.float32 or x.shape[-1] % LANES:
+        return False
+    return is_fused() and not torch.is_autocast_enabled("cpu") and "numba" in available_backends(x.device)
+
+
+def _operator(axes: str) -> Callable[[Callable[..., list[Tensor]]], TiledOperator]:
+    return partial(TiledOperator, axes=axes)
+
+
+@_operator("BHWC C C")
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> list[Tensor]:
+    return [F.layer_norm(x, weight.shape, weight, bias)]
+
+
+@_operator("BHWC CKK PC PCC MC")
+def project(x: Tensor, kernel: Tensor, mu: Tensor, weights: Tensor, modulation: Tensor) -> list[Tensor]:
+    """Up to five projections. `modulation` has no rows for CRM; for VRSM, α, β and the last projection's bias."""
+    shifted = fused.depthwise(x, kernel)
+    if len(modulation) == 0:
+        return list(map(F.linear, fused.mix(x, shifted, mu), weights))
+    alpha, beta, bias = modulation
+    *others, last = map(F.linear, fused.modulate(x, shifted, mu, alpha, beta), weights)
+    return [*others, last + bias]
+
+
+@_operator("BHWC C BHWC BHWC CC")
+def gated_output(residual: Tensor, scale: Tensor, r: Tensor, v: Tensor, weight: Tensor) -> list[Tensor]:
+    return [residual + scale * F.linear(fused.gate(r, v), weight)]
+
+
+@_operator("BHWC BHWC BHWC BHWC BHWC BHWC 8C")
+def merge_scans(
+    residual: Tensor, x: Tensor, o1: Tensor, o2: Tensor, g1: Tensor, g2: Tensor, vectors: Tensor
+) -> list[Tensor]:
+    scale, gamma1, gamma2, gamma3, gamma4, gamma5, weight, bias = vectors
+    scanned = F.layer_norm(gamma2 * o1 + gamma3 * o2, weight.shape, weight, bias)
+    return [residual + scale * fused.gate(gamma4 * g1 + gamma5 * g2, gamma1 * x + scanned)]
+
+
+@_operator("BHWC C BHWC CKK 2C DC CD CC")
+def channel_mix(
+    residual: Tensor, scale: Tensor, x: Tensor, kernel: Tensor, mu: Tensor, key: Tensor, value: Tensor, gate: Tensor
+) -> list[Tensor]:
+    xk, xr = fused.mix(x, fused.depthwise(x, kernel), mu)
+    return [residual + scale * fused.gate(F.linear(xr, gate), F.linear(fused.squared_relu(F.linear(xk, key)), value))]

@@ -1,0 +1,113 @@
+"""residual + scale ⊙ σ(W_r x_r) ⊙ W_v relu(W_k x_k)² in one pass. The hidden layer, of width D, exists only by tiles."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from . import shift
+from .launch import Kernel, empty, subroutine
+from .shift import finish_mixes_backward, locate, mix, mix_backward, patch_size, prepare_mixes, read, write
+from .simd import LANES, Floats, load, maximum, store
+from .tile import TILE, accumulate, linear, linear_backward, partial_sums, share, sigmoid, task_count, transposed
+
+
+@subroutine
+def _squared_relu(out: Floats, x: Floats, count: int) -> None:
+    for i in range(0, count, LANES):
+        positive = maximum(0, load(x + i))
+        store(out + i, positive * positive)
+
+
+@Kernel
+def _forward(
+    task: int, base: Floats, residual: Floats, scale: Floats, x: Floats, taps: Floats, mu: Floats,
+    key: Floats, value: Floats, receptance: Floats, y: Floats,
+    K: int, H: int, W: int, C: int, D: int, tiles: int, tasks: int,
+) -> None:  # fmt: skip
+    size = TILE * C
+    slope, mixed, hidden = base + size, base + 2 * size, base + 3 * size
+    r, v, out = base, slope, mixed  # reused, to stay in cache
+    for tile in share(task, tasks, tiles):
+        place = locate(tile, H, W, C)
+        prepare_mixes(base, slope, mixed, x, taps, K, mu, 0, place)
+        mix(mixed, base, slope, mu, C)
+        linear(hidden, mixed, key, D, C)
+        mix(mixed, base, slope, mu + C, C)
+        linear(r, mixed, receptance, C, C)
+        _squared_relu(hidden, hidden, TILE * D)
+        linear(v, hidden, value, C, D)
+        read(out, residual, place)
+        for t in range(0, size, C):
+            for c in range(0, C, LANES):
+                accumulate(out + (t + c), load(scale + c) * sigmoid(load(r + (t + c))) * load(v + (t + c)))
+        write(y, out, place)
+
+
+@Kernel
+def _backward(
+    task: int, base: Floats, scale: Floats, x: Floats, taps: Floats, mu: Floats,
+    key: Floats, value: Floats, receptance: Floats, key_t: Floats, value_t: Floats, receptance_t: Floats, gy: Floats,
+    gx: Floats, gs: Floats, g_scale: Floats, g_mu: Floats, g_key: Floats, g_value: Floats, g_receptance: Floats,
+    K: int, H: int, W: int, C: int, D: int, tiles: int, tasks: int,
+) -> None:  # fmt: skip
+    """Repeats the forward pass on each tile, and then turns each of its matrices into that one's gradient."""
+    size = TILE * C
+    slope, xk, xr, r, v, k = (
+        base + size,
+        base + 2 * size,
+        base + 3 * size,
+        base + 4 * size,
+        base + 5 * size,
+        base + 6 * size,
+    )
+    hidden, g, g_base, g_slope = k + TILE * D, base, r, v
+    g_scale, g_mu, g_receptance = g_scale + task * C, g_mu + task * 2 * C, g_receptance + task * C * C
+    for tile in share(task, tasks, tiles):
+        place = locate(tile, H, W, C)
+        prepare_mixes(base, slope, xk, x, taps, K, mu, 0, place)
+        mix(xk, base, slope, mu, C)
+        mix(xr, base, slope, mu + C, C)
+        linear(r, xr, receptance_t, C, C)
+        linear(k, xk, key_t, D, C)
+        _squared_relu(hidden, k, TILE * D)
+        linear(v, hidden, value_t, C, D)
+
+        read(g, gy, place)
+        for t in range(0, size, C):
+            for c in range(0, C, LANES):
+                gate, values = sigmoid(load(r + (t + c))), load(v + (t + c))
+                gated = load(g + (t + c)) * gate
+                accumulate(g_scale + c, gated * values)
+                store(v + (t + c), gated * load(scale + c))
+                store(r + (t + c), gated * load(scale + c) * values * (1 - gate))
+        linear_backward(xr, g_receptance, r, xr, receptance, C, C, TILE)
+        linear_backward(hidden, g_value + task * C * D, v, hidden, value, C, D, TILE)
+        for i in range(0, TILE * D, LANES):
+            store(k + i, 2 * maximum(0, load(k + i)) * load(hidden + i))
+        linear_backward(xk, g_key + task * C * D, k, xk, key, D, C, TILE)
+        mix_backward(g_base, g_slope, g_mu, xk, slope, mu, C, True)
+        mix_backward(g_base, g_slope, g_mu + C, xr, slope, mu + C, C, False)
+        finish_mixes_backward(gx, gs, g_mu, g_base, g_slope, slope, mu, 0, place)
+
+
+def forward(residual: Tensor, scale: Tensor, x: Tensor, kernel: Tensor, mu: Tensor, *weights: Tensor) -> list[Tensor]:
+    _, H, W, C = x.shape
+    K, D, tiles = kernel.shape[-1], len(weights[0]), shift.tile_count(x)
+    tasks, y = task_count(tiles), empty(*x.shape)
+    tensors = residual, scale, x, shift.taps_of(kernel), mu, *map(transposed, weights), y
+    _forward(tasks, TILE * (2 * C + D) + patch_size(K, C), *tensors, K, H, W, C, D, tiles, tasks)
+    return [y]
+
+
+def backward(inputs: Sequence[Tensor], gradients: Sequence[Tensor], needed: Sequence[bool]) -> list[Tensor]:
+    scale, x, kernel, mu, *weights = inputs
+    _, H, W, C = x.shape
+    K, D, tiles = kernel.shape[-1], len(weights[0]), shift.tile_count(x)
+    tasks, gx, gs = task_count(tiles, 1), empty(*x.shape), empty(*x.shape)
+    sums = partial_sums(tasks, scale, mu, *weights)
+    tensors = scale, x, shift.taps_of(kernel), mu, *weights, *map(transposed, weights), *gradients, gx, gs, *sums
+    _backward(tasks, TILE * (5 * C + 2 * D) + patch_size(K, C), *tensors, K, H, W, C, D, tiles, tasks)
+    g_scale, *others = (part.sum(0) for part in sums)
+    return [g_scale, gx, shift.backward(x, kernel, gs, gx, needed[2]), *others]

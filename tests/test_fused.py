@@ -1,0 +1,149 @@
+"""The CPU's fused operators against their plain-torch definitions, and the fused networks against their equations."""
+
+import copy
+
+import pytest
+import torch
+
+from crwkv_sr import ops
+from crwkv_sr.archs import CRWKV, OmniRWKVSR
+from crwkv_sr.ops import tiled
+from crwkv_sr.ops.reference import relative_error
+
+OPERATORS = [tiled.layer_norm, tiled.project, tiled.gated_output, tiled.merge_scans, tiled.channel_mix]
+# Between them: one pixel, ragged and whole tiles, a kernel larger than the map, and every width of matrix panel.
+SIZES = [
+    {"B": 1, "H": 1, "W": 1, "C": 16, "D": 16, "K": 7, "P": 1, "M": 3},
+    {"B": 2, "H": 11, "W": 21, "C": 48, "D": 64, "K": 5, "P": 3, "M": 0},
+    {"B": 3, "H": 24, "W": 16, "C": 32, "D": 112, "K": 7, "P": 5, "M": 3},
+    {"B": 1, "H": 3, "W": 70, "C": 80, "D": 32, "K": 1, "P": 2, "M": 3},
+    {"B": 1, "H": 17, "W": 5, "C": 16, "D": 64, "K": 13, "P": 4, "M": 0},
+]
+each_operator = pytest.mark.parametrize("operator", OPERATORS, ids=lambda operator: operator.name)
+
+
+def arguments(operator, sizes):
+    generator = torch.Generator().manual_seed(0)
+    shapes = [[sizes[axis] if axis.isalpha() else int(axis) for axis in axes] for axes in operator.axes]
+    tensors = [
+        torch.randn(shape, generator=generator) / (shape[-1] ** 0.5 if len(shape) < 4 else 1) for shape in shapes
+    ]
+    return [tensor.requires_grad_() for tensor in tensors]
+
+
+def outputs_and_gradients(outputs, inputs):
+    generator = torch.Generator().manual_seed(1)
+    weights = [torch.randn(y.shape, generator=generator).to(y.dtype) for y in outputs]
+    return [*outputs, *torch.autograd.grad(outputs, inputs, weights, materialize_grads=True)]
+
+
+def assert_all_close(names, found, expected, tolerance):
+    for name, x, y in zip(names, found, expected, strict=True):
+        assert x.shape == y.shape, name
+        assert (x.double() - y).norm() <= tolerance * y.norm() + 1e-12, name
+
+
+@pytest.fixture(autouse=True)
+def fresh_memory_is_nan():
+    """So that an output left unwritten, or scratch memory read before it is set, cannot pass by luck."""
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@each_operator
+@pytest.mark.parametrize("sizes", SIZES, ids=lambda sizes: "x".join(map(str, sizes.values())))
+def test_operator_and_gradients_match_the_definition(operator, sizes):
+    inputs = arguments(operator, sizes)
+    wide = [x.detach().double().requires_grad_() for x in inputs]
+    found, expected = (
+        outputs_and_gradients(operator(*inputs), inputs),
+        outputs_and_gradients(operator.plain(*wide), wide),
+    )
+    names = ["output"] * (len(found) - len(inputs)) + list(operator.names)
+    assert_all_close(names, found, expected, 1e-5)
+
+
+@each_operator
+def test_opcheck(operator):
+    torch.library.opcheck(operator.forward, arguments(operator, SIZES[1]))
+
+
+@each_operator
+def test_strided_maps_give_the_same_result(operator):
+    inputs = arguments(operator, SIZES[1])
+    strided = [x.mT.contiguous().mT if x.dim() > 1 else x for x in inputs]
+    assert all(map(torch.equal, operator(*inputs), operator(*strided)))
+
+
+@each_operator
+def test_shapes_that_do_not_fit_are_refused_by_name(operator):
+    *inputs, last = arguments(operator, SIZES[1])
+    with pytest.raises(ValueError, match=f"^{operator.names[-1]} must have shape"):
+        operator(*inputs, last[..., :32])
+    with pytest.raises(ValueError, match="must have shape"):
+        operator(*arguments(operator, {**SIZES[1], "C": 24}))
+    with pytest.raises(TypeError, match="float32"):
+        operator(*(x.double() for x in (*inputs, last)))
+
+
+def test_layer_norm_copes_with_a_large_mean():
+    x, weight, bias = arguments(tiled.layer_norm, SIZES[1])
+    expected = tiled.layer_norm.plain((x + 100).double(), weight.double(), bias.double())[0]
+    assert relative_error(tiled.layer_norm(x + 100, weight, bias)[0], expected) < 1e-4
+
+
+SMALL_CRWKV = {"dim": 16, "num_blocks": (1, 1, 0, 1), "num_refinement_blocks": 0, "hidden_ratio": 1}
+SMALL_OMNI = {"upscale": 2, "embed_dim": 32, "depths": (1,), "residual_scale": 1.0}
+NETWORKS = [
+    (CRWKV, SMALL_CRWKV),
+    (CRWKV, {**SMALL_CRWKV, "shift": "cts+", "shift_in": "crm"}),
+    (OmniRWKVSR, SMALL_OMNI),
+    (OmniRWKVSR, {**SMALL_OMNI, "shift": "quad", "bidirectional": True, "channel_mix": "mlp"}),
+    (OmniRWKVSR, {**SMALL_OMNI, "shift": "omni", "dilation": 2, "scans": 1}),
+]
+
+
+def perturbed(network_class, options):
+    """Start values hide mistakes: several are all zero or all one."""
+    torch.manual_seed(0)
+    network = network_class(**options)
+    for parameter in network.parameters():
+        parameter.data += 0.05 * torch.randn_like(parameter)
+    return network
+
+
+@pytest.mark.parametrize(("network_class", "options"), NETWORKS)
+def test_fused_network_matches_its_equations(network_class, options):
+    network, image = perturbed(network_class, options), torch.rand(2, 3, 13, 19)
+    wide = copy.deepcopy(network).double()
+    found = outputs_and_gradients([network(image)], list(network.parameters()))
+    with ops.plain():
+        expected = outputs_and_gradients([wide(image.double())], list(wide.parameters()))
+    assert_all_close(["output", *dict(network.named_parameters())], found, expected, 1e-3)
+
+
+def operators_called(network):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        network(torch.rand(1, 3, 8, 8))
+    return {event.name.partition("::")[2] for event in profile.events() if event.name.startswith("crwkv_sr::")}
+
+
+def test_fusion_is_the_default_and_can_be_switched_off():
+    crwkv, omni = CRWKV(**SMALL_CRWKV), OmniRWKVSR(**SMALL_OMNI)
+    assert operators_called(crwkv) >= {"layer_norm", "project", "bi_wkv", "gated_output", "channel_mix"}
+    assert operators_called(omni) >= {"layer_norm", "project", "wkv6", "merge_scans", "channel_mix"}
+    with ops.unfused():
+        assert operators_called(omni) == {"wkv6"}
+    with torch.autocast("cpu"):
+        assert operators_called(omni) == {"wkv6"}
+    with ops.plain():
+        assert operators_called(omni) == set()
+
+
+@pytest.mark.parametrize(("network_class", "options"), [NETWORKS[0], NETWORKS[2]])
+def test_fused_network_compiles_as_one_graph(network_class, options):
+    network, image = perturbed(network_class, options), torch.rand(1, 3, 16, 8)
+    compiled = torch.compile(network, fullgraph=True, backend="aot_eager")
+    found, expected = (outputs_and_gradients([f(image)], list(network.parameters())) for f in (compiled, network))
+    assert_all_close(["output", *dict(network.named_parameters())], found, expected, 1e-4)
