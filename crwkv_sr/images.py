@@ -9,6 +9,7 @@ import os
 import struct
 import threading
 import warnings
+import zlib
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -101,6 +102,15 @@ def decode(data: bytes, name: str, *, upright: bool = True) -> np.ndarray:
         image, header = _open(data, name)
         pixels = _decode_16(data, image, header) if header.bits == 16 else _decode_8(image, header)
     return orient(pixels, header.orientation) if upright else pixels
+
+
+def decode_top(data: bytes, name: str, rows: int) -> np.ndarray:
+    """Return at least the first `rows` rows of the upright pixels; a plain PNG is decoded no further."""
+    plain = data[12:16] == b"IHDR" and data[24:25] == b"\x08" and data[28:29] == b"\0" and b"eXIf" not in data
+    if plain:  # 8 bits, not interlaced, not turned: make its header say that it ends there
+        header = data[12:20] + min(rows.to_bytes(4), data[20:24]) + data[24:29]
+        data = data[:12] + header + zlib.crc32(header).to_bytes(4) + data[33:]
+    return decode(data, name)
 
 
 def orient(pixels: np.ndarray, orientation: int) -> np.ndarray:

@@ -160,7 +160,7 @@ def test_paired_patches_stay_aligned_under_augmentation(pairs, tmp_path):
     for seed, name in enumerate("abc"):
         save(tmp_path / f"gt/{name}.png", picture(seed=seed)[::2, ::2].repeat(2, 0).repeat(2, 1))
     switches = dict.fromkeys(("use_hflip", "use_rot", "shuffle_channels"), True)
-    dataset = RestorationDataset(pairs | switches | {"phase": "train", "gt_size": [16, 48]})
+    dataset = RestorationDataset(pairs | switches | {"phase": "train", "gt_size": [16, 48], "cache_mb": 0.02})
     for seed in range(30):
         size = (16, 48)[seed % 2]
         item = dataset[seed % 3, seed, size]

@@ -79,6 +79,14 @@ def test_orientation_is_applied(orientation):
     assert_decodes_to(png16(DEEP[..., :3], trailer=chunk(b"eXIf", turned(orientation).tobytes()[6:])), upright)
 
 
+def test_the_top_of_an_image_can_be_decoded_alone():
+    photo = Image.fromarray(RGBA)
+    np.testing.assert_array_equal(images.decode_top(saved(photo, "PNG"), "x", 7), RGBA[:7])
+    np.testing.assert_array_equal(images.decode_top(saved(photo, "PNG"), "x", 300), RGBA)
+    for data in (saved(photo, "PNG", exif=turned(3)), saved(photo, "TIFF"), png16(DEEP)):
+        np.testing.assert_array_equal(images.decode_top(data, "x", 7)[:7], images.decode(data, "x")[:7])
+
+
 def test_premultiplied_alpha_is_undone():
     stored = np.full((4, 4, 4), (1000, 2000, 3000, 13107), np.uint16)
     assert_decodes_to(tiff(stored, extrasamples=["assocalpha"]), stored * np.uint16([5, 5, 5, 1]))

@@ -64,9 +64,10 @@ class Patches:
         return _trim(lq, self._margin // self.source.scale), _trim(gt, self._margin)
 
     def _cut_pair(self, index: int, size: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        lq, gt, scale = self.source.load(LQ, index), self.source.load(GT, index), self.source.scale
+        scale = self.source.scale
         small = size // scale
-        y, x = _corner(lq, small, rng)
+        y, x = _corner(self.source.sizes[index] // scale, small, rng)
+        lq, gt = self.source.load(LQ, index, rows=y + small), self.source.load(GT, index, rows=y * scale + size)
         return lq[y : y + small, x : x + small], gt[y * scale : y * scale + size, x * scale : x * scale + size]
 
     def _cut_clean(self, index: int, size: int, rng: np.random.Generator) -> np.ndarray:
@@ -74,17 +75,17 @@ class Patches:
         shortest = int(self.source.sizes[index].min())
         fitting = [zoom for zoom in self.zooms if shortest >= size / zoom]
         zoom = fitting[rng.integers(len(fitting))]
-        image = self.source.load(GT, index, min(zoom, 1))
+        side, context = (math.ceil(size / zoom), self._margin + 4) if zoom > 1 else (size, self._margin)
+        y, x = _corner(np.ceil(self.source.sizes[index] * min(zoom, 1)), side, rng)
+        window = _window(self.source.load(GT, index, min(zoom, 1), y + side + context), y, x, side, context)
         if zoom <= 1:
-            return _window(image, *_corner(image, size, rng), size, self._margin)
-        side, context = math.ceil(size / zoom), self._margin + 4  # Lanczos reaches four pixels
-        window = _window(image, *_corner(image, side, rng), side, context)
+            return window
         large = np.atleast_3d(cv2.resize(window, None, fx=zoom, fy=zoom, interpolation=cv2.INTER_LANCZOS4))
         return _window(large, int(context * zoom), int(context * zoom), size, self._margin)
 
 
-def _corner(image: np.ndarray, size: int, rng: np.random.Generator) -> tuple[int, int]:
-    return int(rng.integers(image.shape[0] - size + 1)), int(rng.integers(image.shape[1] - size + 1))
+def _corner(sides: np.ndarray, size: int, rng: np.random.Generator) -> tuple[int, int]:
+    return int(rng.integers(int(sides[0]) - size + 1)), int(rng.integers(int(sides[1]) - size + 1))
 
 
 def _window(image: np.ndarray, y: int, x: int, size: int, margin: int) -> np.ndarray:

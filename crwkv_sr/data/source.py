@@ -47,13 +47,17 @@ class Source:
         """Return the path to show for an image."""
         return self.stores[side].describe(self.names[side][index])
 
-    def load(self, side: str, index: int, zoom: float = 1) -> np.ndarray:
-        """Return [H, W, channels] pixels, reduced if `zoom` is under 1. They may be shared: do not write to them."""
+    def load(self, side: str, index: int, zoom: float = 1, rows: int | None = None) -> np.ndarray:
+        """Return [H, W, channels] pixels, reduced if `zoom` is under 1. Those below the first `rows` may be left out.
+
+        The array may be shared: do not write to it.
+        """
         if (side, index, zoom) in self._cache:
             return self._cache[side, index, zoom]
         if zoom < 1:
             return pixels.shrink(self.load(side, index), zoom)
-        image = images.decode(self.stores[side].read(self.names[side][index]), self.describe(side, index))
+        data, path = self.stores[side].read(self.names[side][index]), self.describe(side, index)
+        image = images.decode(data, path) if rows is None else images.decode_top(data, path, rows)
         return pixels.with_channels(image, self.channels)
 
     def survey(self, budget: int, zooms: list[float]) -> list[str]:
