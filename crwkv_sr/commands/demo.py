@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from crwkv_sr.errors import InputError
+from crwkv_sr.registration import require_basicsr
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.iterations is not None and args.iterations < 1:
         raise InputError(f"--iterations must be at least 1, not {args.iterations}")
+    require_basicsr()
 
     from crwkv_sr.demo import run_demo
 

@@ -68,7 +68,8 @@ def pair_all(targets: Sequence[str], inputs: Sequence[str], template: str | None
 
 def split_roles(names: Sequence[str]) -> tuple[list[str], list[str]]:
     """Return the names that are marked as targets (`a_mean`, `GT_SRGB_010`, `HR/a`) and as inputs (`a_real`, ...)."""
-    targets, inputs = [], []
+    targets: list[str] = []
+    inputs: list[str] = []
     for name in names:
         marks = [(match.start(), role) for role in (_TARGET, _INPUT) for match in role.finditer(_plain(name))]
         if marks:

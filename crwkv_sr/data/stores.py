@@ -87,7 +87,7 @@ class Lmdb:
     def read(self, name: str) -> bytes:
         """Return the encoded image."""
         with open_lmdb(self.root).begin() as transaction:
-            return bytes(transaction.get(self._keys[name]))
+            return bytes(transaction.get(self._keys[name], b""))
 
 
 Store = Folder | Lmdb
