@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from ..errors import InputError
@@ -133,7 +134,8 @@ def check_call(
             Rule("a number", lambda v: not isinstance(v, str | dict)).apply(values.get(key), where + key)
 
 
-def keys_read_by(cls: type) -> set[str]:
+@cache
+def keys_read_by(cls: type) -> frozenset[str]:
     """The option keys that the source of a class looks up. BasicSR's classes, and other plugins', declare none."""
     keys = set()
     for base in cls.__mro__:
@@ -141,7 +143,7 @@ def keys_read_by(cls: type) -> set[str]:
             with suppress(OSError, TypeError):  # a built-in class has no source
                 for lookup in _LOOKUP.findall(inspect.getsource(sys.modules[base.__module__])):
                     keys.update(re.findall(_KEY, lookup))
-    return keys
+    return frozenset(keys)
 
 
 def with_numbers(value: Any) -> Any:

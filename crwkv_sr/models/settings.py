@@ -69,7 +69,7 @@ _OTHER_PATHS = (
 
 def further_keys(model: type) -> set[str]:
     """The keys, in any section, that a model reads beyond SRModel's, such as a GAN's."""
-    return keys_read_by(model) - keys_read_by(SRModel)
+    return set(keys_read_by(model) - keys_read_by(SRModel))
 
 
 def check_settings(opt: Options, model: type, train_rules: dict[str, Rule]) -> None:

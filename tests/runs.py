@@ -1,0 +1,119 @@
+"""A tiny training run, for the tests of the launcher and the models. Paths are relative to the working directory."""
+
+import copy
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import yaml
+from PIL import Image
+
+from crwkv_sr.cli import main
+from crwkv_sr.training.options import read_options
+from crwkv_sr.training.parts import model_class
+
+PLAIN_NET = {"type": "MSRResNet", "num_feat": 4, "num_block": 1, "upscale": 2}
+OMNI = {"type": "OmniRWKVSR", "upscale": 2, "embed_dim": 16, "depths": [1], "bicubic_base": True}
+CRWKV = {"type": "CRWKV", "dim": 16, "num_blocks": [1, 0, 0, 1], "num_refinement_blocks": 0, "head_scale": 0.1}
+PAIRS = {"type": "PairedImageDataset", "dataroot_gt": "gt", "dataroot_lq": "lq", "io_backend": {"type": "disk"}}
+PATCHES = {"gt_size": 16, "use_hflip": True, "use_rot": True, "batch_size_per_gpu": 4, "num_worker_per_gpu": 0}
+PSNR = {"type": "calculate_psnr", "crop_border": 2, "test_y_channel": True}
+
+_COMMON = {"name": "run", "model_type": "RestorationModel", "scale": 2, "num_gpu": 0, "manual_seed": 3}
+TRAIN = _COMMON | {
+    "datasets": {"train": PAIRS | PATCHES | {"name": "photos"}, "val": PAIRS | {"name": "held"}},
+    "network_g": PLAIN_NET,
+    "path": {"pretrain_network_g": None},
+    "train": {
+        "total_iter": 8,
+        "ema_decay": 0.9,
+        "optim_g": {"type": "Adam", "lr": 0.002},
+        "scheduler": {"type": "MultiStepLR", "milestones": [6], "gamma": 0.5},
+        "pixel_opt": {"type": "L1Loss"},
+    },
+    "val": {"val_freq": 4, "save_img": False, "metrics": {"psnr": PSNR}},
+    "logger": {"print_freq": 2, "save_checkpoint_freq": 4, "use_tb_logger": False},
+}
+TEST = _COMMON | {
+    "datasets": {"test": PAIRS | {"name": "held"}},
+    "network_g": PLAIN_NET,
+    "path": {"pretrain_network_g": "experiments/run/models/net_g_latest.pth"},
+    "val": {"save_img": False, "metrics": {"psnr": PSNR}},
+}
+
+
+def photo(seed, size=32):
+    coarse = np.random.default_rng(seed).integers(256, size=(6, 6, 3), dtype=np.uint8)
+    return Image.fromarray(coarse).resize((size, size), Image.Resampling.BICUBIC)
+
+
+def write_pairs(folder, names=tuple(f"{i:04d}.png" for i in range(6)), size=32):
+    for side, factor in (("gt", 1), ("lq", 2)):
+        (folder / side).mkdir(parents=True, exist_ok=True)
+        for seed, name in enumerate(names):
+            photo(seed, size).reduce(factor).save(folder / side / name)
+
+
+@pytest.fixture
+def workspace(tmp_path, monkeypatch):
+    """A working directory that holds the folders gt/ and lq/, with six pairs at x2."""
+    write_pairs(tmp_path)
+    monkeypatch.chdir(tmp_path)
+
+
+def write_options(base=TRAIN, file="run.yml", **changes):
+    """Write `base` with `changes`, in whose keys a double underscore leads into a section."""
+    opt = _unshared(base)
+    for keys, value in changes.items():
+        *sections, key = keys.split("__")
+        values = opt
+        for section in sections:
+            values = values.setdefault(section, {})
+        values[key] = copy.deepcopy(value)
+    Path(file).write_text(yaml.safe_dump(_unshared(opt), sort_keys=False))
+    return str(file)
+
+
+def _unshared(value):
+    return {key: _unshared(item) for key, item in value.items()} if isinstance(value, dict) else copy.deepcopy(value)
+
+
+def train(*flags, **changes):
+    return main(["train", "-opt", write_options(TRAIN, **changes), *flags])
+
+
+def score(*flags, **changes):
+    return main(["test", "-opt", write_options(TEST, "score.yml", **changes), *flags])
+
+
+def build_model(**changes):
+    opt = read_options(write_options(**changes), is_train=True) | {"dist": False, "rank": 0, "world_size": 1}
+    torch.manual_seed(0)
+    return model_class(opt)(opt)
+
+
+def batch(size=4):
+    generator = torch.Generator().manual_seed(1)
+    gt = torch.rand(size, 3, 16, 16, generator=generator)
+    return {"gt": gt, "lq": torch.nn.functional.avg_pool2d(gt, 2)}
+
+
+def weights(name="run", iteration="latest", label="g"):
+    return torch.load(f"experiments/{name}/models/net_{label}_{iteration}.pth", weights_only=True)
+
+
+def state(name="run", iteration=8):
+    return torch.load(f"experiments/{name}/training_states/{iteration}.state", weights_only=True)
+
+
+def assert_identical(first, second):
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+def refusal(code, capsys):
+    """The message of a command that was refused as bad input."""
+    message = capsys.readouterr().err
+    assert code == 2, message
+    assert "Traceback" not in message
+    return message.partition("error: ")[2]

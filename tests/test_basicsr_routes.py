@@ -1,0 +1,204 @@
+"""Registration, and BasicSR's own pipelines with the plugin: after `import crwkv_sr`, and after `link`."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import basicsr
+import pytest
+import torch
+import yaml
+from basicsr.utils import registry
+from runs import CRWKV, OMNI, PAIRS, PATCHES, TEST, assert_identical, photo, refusal, weights, write_options
+
+import crwkv_sr
+from crwkv_sr import registration
+from crwkv_sr.cli import main
+from crwkv_sr.errors import InputError
+
+REPOSITORY = Path(__file__).parents[1]
+
+pytestmark = pytest.mark.usefixtures("workspace")
+
+
+def python(code, *path):
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, path))}
+    result = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True, timeout=900)
+    assert result.returncode == 0, result.stderr[-3000:]
+    return result.stdout
+
+
+@pytest.fixture
+def stock(monkeypatch):
+    """Runs one of BasicSR's pipelines on an option file."""
+
+    def run(pipeline, file):
+        monkeypatch.setattr(sys, "argv", ["basicsr", "-opt", file])
+        pipeline(str(Path.cwd()))
+
+    return run
+
+
+def test_everything_is_registered_and_the_hosts_names_stay(monkeypatch):
+    names = {
+        name
+        for kind in ("ARCH", "MODEL", "DATASET", "LOSS", "METRIC")
+        for name, entry in getattr(registry, f"{kind}_REGISTRY")
+        if entry.__module__.startswith("crwkv_sr.")
+    }
+    assert names == {
+        "CRWKV",
+        "OmniRWKVSR",
+        "RestorationModel",
+        "RestorationDataset",
+        "PSNRLoss",
+        "FFTLoss",
+        "calculate_ssim_3d",
+    }
+    monkeypatch.setitem(registry.LOSS_REGISTRY._obj_map, "PSNRLoss", torch.nn.MSELoss)
+    registration.register()
+    registration.require_basicsr()
+    assert registry.LOSS_REGISTRY.get("PSNRLoss") is torch.nn.MSELoss
+
+
+@pytest.mark.parametrize(("network", "scale"), [(OMNI, 2), (CRWKV, 1)], ids=["OmniRWKVSR", "CRWKV"])
+def test_the_networks_train_on_stock_parts(network, scale, stock, monkeypatch):
+    """SRModel with EMA, and PairedImageDataset on one LMDB for training and validation, with a worker."""
+    if scale == 1:
+        for index in range(6):
+            photo(index).point(lambda level: level * 0.8).save(f"lq/{index:04d}.png")
+    for side in ("gt", "lq"):
+        assert main(["prepare", side, "-o", f"packed_{side}"]) == 0
+    packed = (
+        PAIRS
+        | {f"dataroot_{side}": f"packed_{side}/gt.lmdb" for side in ("gt", "lq")}
+        | {"io_backend": {"type": "lmdb"}}
+    )
+    scores = []
+    monkeypatch.setattr(
+        basicsr.models.sr_model.SRModel,
+        "_log_validation_metric_values",
+        lambda model, *_: scores.append(model.metric_results["psnr"]),
+    )
+    file = write_options(
+        model_type="SRModel",
+        network_g=network,
+        scale=scale,
+        datasets__train=packed | PATCHES | {"name": "photos", "num_worker_per_gpu": 1, "dataset_enlarge_ratio": 4},
+        datasets__val=packed | {"name": "held"},
+        train__ema_decay=0.5,
+        train__total_iter=12,
+    )
+    stock(basicsr.train_pipeline, file)
+    assert scores[-1] > scores[0] + 0.5
+    assert_identical(
+        dict(crwkv_sr.load("experiments/run/models/net_g_latest.pth").state_dict()), dict(weights()["params_ema"])
+    )
+
+
+def test_the_models_remedies_hold_under_stock_pipelines(stock):
+    file = write_options(
+        train__optim_g={"type": "AdamW", "lr": "2e-3"}, num_gpu=1, datasets__train__dataset_enlarge_ratio=8
+    )
+    assert "lr: 2e-3\n" in Path(file).read_text()
+    stock(basicsr.train_pipeline, file)
+    assert weights(iteration="best").keys() == {"params", "params_ema"}
+    stock(basicsr.test_pipeline, write_options(TEST, val__save_img=True))
+    assert Path("results/run/visualization/held/0000_run.png").exists()
+    with pytest.raises(InputError, match="did you mean test_y_channel"):
+        stock(basicsr.test_pipeline, write_options(TEST, val__metrics__psnr__test_y_chanel=True))
+    with pytest.raises(InputError, match="a test needs weights"):
+        stock(basicsr.test_pipeline, write_options(TEST, name="other", path__pretrain_network_g=None))
+
+
+@pytest.fixture
+def checkout():
+    """A copy of the installed BasicSR, laid out as a git checkout."""
+    ours = shutil.ignore_patterns("crwkv_sr_link_*")
+    shutil.copytree(Path(basicsr.__file__).parent, "BasicSR/basicsr", ignore=ours)
+    return Path("BasicSR").resolve()
+
+
+def shrunk(recipe):
+    """A shipped recipe with tiny data and a tiny network. Only values change."""
+    text = re.sub(r"dataroot_lq: datasets/[\w/.]+", "dataroot_lq: noisy", recipe.read_text())
+    opt = yaml.safe_load(re.sub(r"datasets/[\w/.]+", "gt", text))
+    if "train" in opt:
+        tiny = OMNI if opt["network_g"]["type"] == "OmniRWKVSR" else CRWKV | {"num_fmix_blocks": [0, 0, 0, 1]}
+        opt["network_g"] |= {key: value for key, value in tiny.items() if key != "upscale"}
+        opt["datasets"]["train"] |= {
+            "gt_size": 12 if opt["scale"] == 3 else 8,
+            "batch_size_per_gpu": 2,
+            "num_worker_per_gpu": 0,
+        }
+        opt["train"] |= {"total_iter": 2, "compile": False}
+        opt["path"]["pretrain_network_g"] = None
+    else:
+        name = f"x{opt['scale']}.pth"
+        tiny = CRWKV if opt["scale"] == 1 else OMNI | {"upscale": opt["scale"]}
+        torch.save(basicsr.build_network(tiny).state_dict(), name)
+        opt["path"]["pretrain_network_g"], opt["val"]["save_img"] = name, True
+    Path(recipe.name).write_text(yaml.safe_dump(opt, sort_keys=False))
+    return recipe.parent.name, recipe.name, opt["name"]
+
+
+def test_link_lets_unmodified_scripts_run_every_shipped_recipe(checkout):
+    shutil.copytree("gt", "noisy")
+    recipes = [shrunk(recipe) for recipe in sorted(REPOSITORY.glob("options/*/*.yml"))]
+    assert main(["link", str(checkout)]) == main(["link", str(checkout / "basicsr")]) == 0
+    code = f"""
+import runpy, sys
+for kind, file, _ in {recipes!r}:
+    sys.argv = [kind, "-opt", file]
+    runpy.run_path(f"BasicSR/basicsr/{{kind}}.py", run_name="__main__")
+"""
+    python(code, checkout, REPOSITORY)
+    assert {kind for kind, _, _ in recipes} == {"train", "test"}
+    for kind, _, name in recipes:
+        pattern = f"experiments/{name}/models/net_g_latest.pth" if kind == "train" else f"results/{name}/**/0005_*.png"
+        assert list(checkout.glob(pattern)), name
+
+
+def test_a_link_is_harmless_without_the_plugin_and_leaves_no_trace(checkout, capsys):
+    before = sorted(checkout.rglob("*.py"))
+    assert main(["link", str(checkout)]) == 0
+    code = "import sys; sys.modules['crwkv_sr'] = None; import basicsr; print(*basicsr.utils.registry.MODEL_REGISTRY.keys())"
+    models = python(code, checkout).split()
+    assert "SRModel" in models and "RestorationModel" not in models
+    assert main(["link", str(checkout), "--remove"]) == 0
+    assert sorted(checkout.rglob("*.py")) == before
+
+    assert "not a BasicSR" in refusal(main(["link", "gt"]), capsys)
+    foreign = checkout / "basicsr/models/crwkv_sr_link_model.py"
+    foreign.write_text("mine = 1\n")
+    for flags in ([], ["--remove"]):
+        assert "leaves it alone" in refusal(main(["link", str(checkout), *flags]), capsys)
+    assert foreign.read_text() == "mine = 1\n"
+
+
+def test_a_fork_with_no_registry_imports_the_networks_in_one_line():
+    Path("fork/basicsr/models/archs").mkdir(parents=True)
+    Path("fork/basicsr/__init__.py").touch()
+    Path("fork/basicsr/models/archs/crwkv_arch.py").write_text("from crwkv_sr.archs import CRWKV, OmniRWKVSR\n")
+    code = """
+import sys
+from basicsr.models.archs.crwkv_arch import CRWKV
+from crwkv_sr.cli import main
+sys.stderr = sys.stdout
+print(CRWKV.__name__, main(["check", "-opt", "run.yml"]))
+"""
+    assert re.fullmatch(r".*needs BasicSR, but it cannot be used: .*\nCRWKV 2\n", python(code, "fork", REPOSITORY))
+
+
+def test_the_networks_run_with_torch_alone():
+    code = """
+import sys
+sys.modules.update(dict.fromkeys("basicsr numpy cv2 PIL scipy torchvision numba triton lmdb yaml safetensors".split()))
+import torch, crwkv_sr
+torch.save(crwkv_sr.archs.OmniRWKVSR(upscale=2, embed_dim=16, depths=[1]).state_dict(), "net.pth")
+print(*crwkv_sr.load("net.pth")(torch.rand(1, 3, 4, 5)).shape)
+"""
+    assert python(code, REPOSITORY) == "1 3 8 10\n"

@@ -1,0 +1,206 @@
+"""Runs in processes of their own: signals, kills, a full disk, and torchrun."""
+
+import multiprocessing
+import os
+import resource
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from runs import OMNI, assert_identical, refusal, state, train, weights, write_options
+
+from crwkv_sr.cli import main
+from crwkv_sr.models import RestorationModel
+
+RUN = {"datasets__train__num_worker_per_gpu": 2, "train__total_iter": 12, "train__mixup": 1.2}
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+CONTEXT = multiprocessing.get_context("forkserver")  # spares each process the imports
+CONTEXT.set_forkserver_preload(["crwkv_sr.training.loop", "pytest"])
+
+pytestmark = pytest.mark.usefixtures("workspace")
+
+
+def _child(folder, mishap):
+    os.chdir(folder)
+    os.setpgid(0, 0)  # a group of its own, with its workers, like a job in a terminal
+    multiprocessing.set_start_method("fork", force=True)
+    torch.set_num_threads(1)
+    if mishap:
+        mishap[0](*mishap[1:])
+    sys.exit(main(["train", "-opt", "run.yml", "--auto_resume"]))
+
+
+def start(*mishap):
+    """Train in a new process, which first calls mishap[0](*mishap[1:])."""
+    process = CONTEXT.Process(target=_child, args=(Path.cwd(), mishap))
+    process.start()
+    return process
+
+
+def finish(process):
+    process.join(600)
+    process.kill()
+    return process.exitcode
+
+
+def signal_at(iteration, number):
+    step = RestorationModel.optimize_parameters
+
+    def signalling(model, current):
+        if current == iteration:
+            os.killpg(0, number)
+        step(model, current)
+
+    RestorationModel.optimize_parameters = signalling
+
+
+def kill_in_save(count):
+    """Die with the count-th file half written."""
+    saves = iter(range(1, 100))
+
+    def fsync(descriptor):
+        if next(saves) == count:
+            os.ftruncate(descriptor, 100)
+            os.killpg(0, signal.SIGKILL)
+
+    os.fsync = fsync
+
+
+def fill_disk_at(iteration):
+    step = RestorationModel.optimize_parameters
+
+    def filling(model, current):
+        if current == iteration:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))  # a checkpoint fits, a state does not
+        step(model, current)
+
+    RestorationModel.optimize_parameters = filling
+
+
+def wait_for_go():
+    step = RestorationModel.optimize_parameters
+
+    def waiting(model, current):
+        Path("started").touch()
+        while not Path("go").exists():
+            time.sleep(0.05)
+        step(model, current)
+
+    RestorationModel.optimize_parameters = waiting
+
+
+def saved():
+    return sorted(int(path.stem) for path in Path("experiments/run/training_states").glob("*.state"))
+
+
+@pytest.fixture
+def unbroken(workspace):
+    write_options(name="unbroken", **RUN)
+    assert finish(start()) == 0
+    write_options(**RUN)
+    return weights("unbroken")
+
+
+def test_signals_save_and_stop(unbroken):
+    assert finish(start(signal_at, 3, signal.SIGINT)) == 130
+    assert finish(start(signal_at, 6, signal.SIGTERM)) == 143
+    assert saved() == [3, 4, 6]
+    assert finish(start()) == 0
+    assert_identical(weights(), unbroken)
+
+
+def test_kills_in_steps_and_in_saves_lose_nothing(unbroken):
+    for mishap, survivors in [
+        ((kill_in_save, 1), []),
+        ((signal_at, 6, signal.SIGKILL), [4]),
+        ((kill_in_save, 2), [4]),
+        ((kill_in_save, 3), [4]),
+    ]:
+        assert finish(start(*mishap)) == -signal.SIGKILL
+        assert saved()[:1] == survivors
+    assert finish(start()) == 0
+    assert_identical(weights(), unbroken)
+    assert_identical(weights(iteration="best"), weights("unbroken", "best"))
+    assert not list(Path("experiments/run").rglob("*.part"))
+
+
+def test_a_full_disk_is_an_error_that_loses_nothing(unbroken):
+    assert finish(start(fill_disk_at, 8)) == 1
+    assert saved() == [4]
+    assert finish(start()) == 0
+    assert_identical(weights(), unbroken)
+
+
+def test_a_second_run_cannot_take_a_running_ones_folder(capsys):
+    write_options()
+    first = start(wait_for_go)
+    while first.is_alive() and not Path("started").exists():
+        time.sleep(0.05)
+    code = train()
+    Path("go").touch()
+    assert finish(first) == 0
+    assert "still going" in refusal(code, capsys)
+    assert saved() == [4, 8]
+
+
+def _rank(folder, rank, port, name, stop_at):
+    os.chdir(folder)
+    torch.set_num_threads(1)
+    os.environ.update(RANK=str(rank), WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
+    step = RestorationModel.optimize_parameters
+
+    def watched(model, iteration):
+        step(model, iteration)
+        torch.save(model.net_g.module.state_dict(), f"rank_{rank}.pth")
+        if (rank, iteration) == (1, stop_at):
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    RestorationModel.optimize_parameters = watched
+    sys.exit(
+        main(["train", "-opt", "run.yml", "--auto_resume", "--local-rank", str(rank), "--force_yml", f"name={name}"])
+    )
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def two_ranks(name, stop_at=None):
+    port = free_port()
+    processes = [CONTEXT.Process(target=_rank, args=(Path.cwd(), rank, port, name, stop_at)) for rank in (0, 1)]
+    for process in processes:
+        process.start()
+    return [finish(process) for process in processes]
+
+
+def test_two_processes_train_as_one_stop_together_and_resume(monkeypatch):
+    changes = {"network_g": OMNI, "train__accumulate": 2, "train__optim_g": {"type": "SGD", "lr": 0.1, "momentum": 0.9}}
+    assert train(name="alone", **changes) == 0
+    write_options(datasets__train__batch_size_per_gpu=2, **changes)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1"]
+    arguments = [f"--master_port={free_port()}", "-m", "crwkv_sr.train", "-opt", "run.yml", "--force_yml", "name=pair"]
+    subprocess.run(torchrun + arguments, check=True, timeout=900, env=os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK})
+    assert [path.name for path in Path("experiments").glob("pair*")] == ["pair"]
+    torch.testing.assert_close(weights("pair"), weights("alone"), rtol=1e-3, atol=1e-5)
+    alone, pair = (state(name)["best"]["held"]["psnr"]["val"] for name in ("alone", "pair"))
+    assert pair == pytest.approx(alone, abs=0.01)
+
+    assert two_ranks("run", stop_at=5) == [143, 143]
+    assert saved() == [4, 5]
+    assert two_ranks("run") == [0, 0]
+    assert_identical(weights(), weights("pair"))
+    for rank in (0, 1):
+        assert_identical(dict(torch.load(f"rank_{rank}.pth")), weights()["params"])
+
+
+def test_a_launcher_that_did_not_start_us_is_refused(capsys):
+    assert "torchrun" in refusal(train("--launcher", "pytorch"), capsys)

@@ -1,0 +1,165 @@
+"""`crwkv-sr train` and `check`, in this process."""
+
+import logging
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from basicsr.archs import build_network
+from basicsr.data.paired_image_dataset import PairedImageDataset
+from basicsr.utils import get_root_logger
+from basicsr.utils.registry import DATASET_REGISTRY
+from runs import PLAIN_NET, assert_identical, photo, refusal, state, train, weights, write_options
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from crwkv_sr.cli import main
+from crwkv_sr.errors import InputError
+from crwkv_sr.models import RestorationModel
+from crwkv_sr.training.loader import Batches
+
+pytestmark = pytest.mark.usefixtures("workspace")
+
+
+def files(folder):
+    return sorted(path.name for path in Path(folder).iterdir())
+
+
+def log(name="run"):
+    return "".join(path.read_text() for path in sorted(Path("experiments", name).glob("*.log")))
+
+
+@pytest.mark.parametrize("batch_size", [4, 8])
+def test_exactly_total_iter_steps_are_run(batch_size, capsys):
+    changes = {"train__total_iter": 20, "val__val_freq": 8, "logger__save_checkpoint_freq": 16}
+    assert train(datasets__train__batch_size_per_gpu=batch_size, **changes) == 0
+    assert state(iteration=20)["optimizers"][0]["state"][0]["step"] == 20
+    assert files("experiments/run/models") == [f"net_g_{tag}.pth" for tag in (16, 20, "best", "latest")]
+    assert re.findall(r"Validation on held at (\d+)", log()) == ["8", "16", "20"]
+    shown = capsys.readouterr()
+    assert f"Output: {Path('experiments/run').resolve()}" in shown.out
+    assert "20/20" in shown.err
+
+
+def test_each_epoch_holds_every_image_once_and_processes_share_one_stream():
+    alone = list(Batches(6, 4, [16, 32], 0, range(1, 31)))
+    images, seeds, _ = zip(*(draw for draws in alone for draw in draws), strict=True)
+    assert all(sorted(images[start : start + 6]) == list(range(6)) for start in range(0, 120, 6))
+    assert len(set(seeds)) == 120
+    assert {tuple({size for *_, size in draws}) for draws in alone} == {(16,), (32,)}
+    first, second = (Batches(6, 2, [16, 32], 0, range(11, 31), rank, 2) for rank in (0, 1))
+    assert [a + b for a, b in zip(first, second, strict=True)] == alone[10:]
+
+
+@pytest.mark.parametrize("kind", ["RestorationDataset", "Foreign"])
+def test_patches_are_fresh_and_the_same_with_any_workers(kind, monkeypatch):
+    monkeypatch.setitem(DATASET_REGISTRY._obj_map, "Foreign", type("Foreign", (PairedImageDataset,), {}))
+    seen, feed = [], RestorationModel.feed_data
+    monkeypatch.setattr(RestorationModel, "feed_data", lambda model, data: (seen.extend(data["gt"]), feed(model, data)))
+    for workers in (0, 2):
+        changes = {"datasets__train__type": kind, "datasets__train__num_worker_per_gpu": workers}
+        assert train(train__total_iter=30, val__val_freq=30, **changes) == 0
+    assert_identical(seen[:120], seen[120:])
+    assert len({patch.numpy().tobytes() for patch in seen[:120]}) > 112  # of 6 x 81 x 8 that can be drawn
+
+
+def test_the_best_checkpoint_is_that_of_the_best_score():
+    assert (
+        train(
+            val__metrics__psnr__better="lower", train__optim_g__lr=0.01, val__val_freq=2, logger__save_checkpoint_freq=2
+        )
+        == 0
+    )
+    scores = {int(i): float(score) for i, score in re.findall(r"held at (\d+): psnr ([\d.]+)", log())}
+    worst = min(scores, key=scores.get)
+    assert worst != 8
+    assert state()["best"]["held"]["psnr"]["iter"] == worst
+    assert_identical(weights(iteration="best"), weights(iteration=worst))
+
+
+def test_a_run_of_the_same_name_is_archived_not_overwritten():
+    for seed in (1, 2, 3):
+        assert train(manual_seed=seed, train__total_iter=1) == 0
+    runs = [path.name for path in Path("experiments").glob("run*")]
+    assert sorted(state(name, 1)["seed"] for name in runs) == [1, 2, 3]
+
+
+def test_a_diverged_run_stops_and_saves_nothing_of_it(capsys):
+    code = train(train__optim_g={"type": "SGD", "lr": 1e20}, logger__save_checkpoint_freq=1)
+    assert re.match(r"l_pix is (nan|inf) at iteration 2.*lower train:optim_g:lr", refusal(code, capsys))
+    assert files("experiments/run/models") == ["net_g_1.pth"]
+
+
+def test_lost_data_costs_no_training(monkeypatch, capsys):
+    with monkeypatch.context() as patch:
+        patch.setattr(RestorationModel, "validation", lambda *_: shutil.rmtree("gt"))
+        code = train(val__val_freq=3, datasets__train__cache_mb=0)
+    assert re.match(r"datasets:train, at iteration 4: gt/\d+.png", refusal(code, capsys))
+    assert files("experiments/run/training_states") == ["3.state"]
+
+
+def test_a_failed_validation_saves_first(monkeypatch, capsys):
+    def fail(*_):
+        raise InputError("too large")
+
+    monkeypatch.setattr(RestorationModel, "validation", fail)
+    assert "too large" in refusal(train(val__val_freq=3), capsys)
+    assert files("experiments/run/training_states") == ["3.state"]
+
+
+def test_the_log_is_whole_though_basicsrs_logger_was_used_before():
+    build_network(PLAIN_NET)
+    before = list(get_root_logger().handlers)
+    assert train() == 0
+    assert all(part in log() for part in ("Network: MSRResNet", "total_iter: 8", "iter 8: l_pix", "Finished"))
+    assert logging.getLogger("basicsr").handlers == before
+
+
+def test_tensorboard_reads_the_losses_and_scores():
+    assert train(name="no_debug_here", logger__use_tb_logger=True) == 0
+    events = EventAccumulator("tb_logger/no_debug_here").Reload()
+    assert [event.step for event in events.Scalars("losses/l_pix")] == [2, 4, 6, 8]
+    best = max(event.value for event in events.Scalars("metrics/held/psnr"))
+    assert best == pytest.approx(state("no_debug_here")["best"]["held"]["psnr"]["val"])
+
+
+def test_a_stock_file_runs_without_a_gpu(monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    assert train(model_type="SRModel", num_gpu=1, datasets__train__prefetch_mode="cuda") == 0
+    assert "there is no GPU" in capsys.readouterr().err
+    assert train(name="ours", num_gpu="auto") == 0
+    assert_identical(weights(), weights("ours"))
+
+
+def test_check_writes_nothing(capsys):
+    Path("gt/Thumbs.db").write_bytes(b"stray")
+    assert main(["check", "-opt", write_options()]) == 0
+    assert "ready to train" in capsys.readouterr().out
+    assert files(".") == ["gt", "lq", "run.yml"]
+
+
+@pytest.mark.parametrize("command", ["check", "train"])
+@pytest.mark.parametrize(
+    ("damage", "changes", "named"),
+    [
+        (lambda: shutil.rmtree("lq"), {}, ["datasets:train", "dataroot_lq"]),
+        (lambda: Path("lq/0002.png").unlink(), {}, ["datasets:train", "0002"]),
+        (lambda: Path("gt/0003.png").write_bytes(Path("gt/0003.png").read_bytes()[:200]), {}, ["gt/0003.png"]),
+        (lambda: photo(0, 8).save("lq/0004.png"), {}, ["0004.png", "scale"]),
+        (None, {"datasets__train__gt_size": 64}, ["0000.png", "gt_size"]),
+        (None, {"network_g__upscale": 4}, ["datasets:train", "scale"]),
+        (None, {"network_g__num_in_ch": 1}, ["datasets:train", "cannot take its images"]),
+        (None, {"datasets__val__dataroot_gt": None}, ["datasets:val:dataroot_gt", "val:metrics:psnr"]),
+        (None, {"path__pretrain_network_g": "absent.pth"}, ["absent.pth"]),
+        (None, {"train__pixel_opt": None}, ["train:pixel_opt"]),
+        (None, {"train__pixel_opt__reduction": "avg"}, ["train:pixel_opt", "avg"]),
+    ],
+)
+def test_what_would_stop_a_run_is_named_before_it_starts(command, damage, changes, named, capsys):
+    if damage:
+        damage()
+    message = refusal(main([command, "-opt", write_options(**changes)]), capsys)
+    assert all(part in message for part in named), message
+    assert not Path("experiments").exists()
