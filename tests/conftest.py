@@ -1,4 +1,5 @@
 import os
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,12 @@ import torch
 # Triton reads this when a kernel is defined, so it is set before any test module imports the package.
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
+
+if find_spec("basicsr"):
+    pytest_plugins = ["runs"]  # its import of crwkv_sr also mends BasicSR before a test module imports that
+else:  # Python 3.13 and later
+    TRAINING = "basicsr_routes interruptions optimizers options restoration_model resuming scoring training"
+    collect_ignore = [f"test_{topic}.py" for topic in TRAINING.split()]
 
 
 @pytest.fixture(scope="session")

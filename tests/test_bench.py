@@ -13,7 +13,6 @@ from crwkv_sr import ops
 from crwkv_sr.archs import OmniRWKVSR
 from crwkv_sr.bench import GROUPS, check, networks, operators, peers, plan, report, targets, timing, worker
 from crwkv_sr.bench.networks import Images
-from crwkv_sr.bench.plot import plot
 from crwkv_sr.bench.recipes import PAPER_RECIPE, read_recipe
 from crwkv_sr.bench.rows import COPY, OURS, Case, Figures, Row, Settings
 from crwkv_sr.cli import main
@@ -135,6 +134,9 @@ def test_a_run_with_a_named_peer(tmp_path, monkeypatch, capsys):
 
 
 def test_the_plot_is_a_picture_of_both_networks(tmp_path):
+    pytest.importorskip("matplotlib")
+    from crwkv_sr.bench.plot import plot
+
     plot(tmp_path / "plot.png", invented_rows(CPU), "title")
     with Image.open(tmp_path / "plot.png") as picture:
         assert picture.size == (1200, 840)
