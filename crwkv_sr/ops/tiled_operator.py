@@ -1,12 +1,13 @@
 """Turns a plain-torch definition into a custom operator that runs the Numba kernels of the same name."""
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from inspect import signature
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from . import dispatch
 
@@ -32,7 +33,7 @@ class TiledOperator:
         torch.library.impl(backward, "cpu", self._backward)
         torch.library.register_fake(forward, self._outputs)
         torch.library.register_fake(backward, lambda inputs, *_: [x.new_empty(x.shape) for x in inputs])
-        torch.library.register_autograd(forward, self._gradients, setup_context=self._save)
+        torch.library.impl(forward, "Autograd", partial(_Differentiable.apply, self))
         self.forward = getattr(torch.ops.crwkv_sr, self.name).default
         self.backward = getattr(torch.ops.crwkv_sr, f"{self.name}_backward").default
 
@@ -51,12 +52,23 @@ class TiledOperator:
         count = next((len(x) for x, axes in zip(inputs, self.axes, strict=True) if axes[0] == "P"), 1)
         return [inputs[0].new_empty(inputs[0].shape) for _ in range(count)]
 
-    def _save(self, ctx: Any, inputs: Sequence[Tensor], output: list[Tensor]) -> None:
-        ctx.save_for_backward(*inputs[self.residual :])
 
-    def _gradients(self, ctx: Any, gradients: list[Tensor]) -> tuple[Tensor, ...]:
-        needed = ctx.needs_input_grad[self.residual :]
-        return (*gradients[: self.residual], *self.backward(ctx.saved_tensors, gradients, needed))
+class _Differentiable(torch.autograd.Function):
+    """What `torch.library.register_autograd` would build, less its handling of lists, which outlasts small kernels."""
+
+    @staticmethod
+    def forward(ctx: Any, operator: TiledOperator, *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.operator = operator
+        ctx.save_for_backward(*inputs[operator.residual :])
+        with torch._C._AutoDispatchBelowAutograd():
+            return tuple(operator.forward(*inputs))
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        residual = ctx.operator.residual
+        needed = ctx.needs_input_grad[1 + residual :]
+        return None, *gradients[:residual], *ctx.operator.backward(ctx.saved_tensors, gradients, needed)
 
 
 @lru_cache(1024)

@@ -33,7 +33,8 @@ from .log_sums import (
 from .simd import LANES, Doubles, Floats, Vec, exp, full, load, maximum, store, to_double, to_single, where_greater
 
 CHUNKS = (128, 64, 32, 16, 8)
-MAX_CHUNK_DECAY = 400  # the limit on |w| L, which bounds the rounding of float32 log weights
+MILD = 16  # the limit on |w| L and |u| for one scale per chunk
+STRONG = 400  # the limit on |w| L otherwise, which bounds the rounding of float32 log weights
 
 
 @inline
@@ -51,12 +52,12 @@ def _slot(chunk: int, c: int, C: int) -> int:
 
 @Kernel
 def _summarise(
-    task: int, tokens: Floats, w: Floats, k: Floats, v: Floats, sums: Doubles, T: int, C: int, L: int
+    task: int, tokens: Floats, w: Floats, k: Floats, v: Floats, sums: Doubles, T: int, C: int, L: int, mild: int
 ) -> None:
     at, start, count = _chunk(task, T, C, L)
     for c in range(0, C, LANES):
         top = pack(tokens, k + (at + c), v + (at + c), count, C)
-        summarise(sums + _slot(task, c, C) * SUM, tokens, full(0, 1), top, load(w + c), start, count)
+        summarise(sums + _slot(task, c, C) * SUM, tokens, full(0, 1), top, load(w + c), start, count, mild)
 
 
 @Kernel
@@ -81,13 +82,13 @@ def _chain(task: int, _: Floats, sums: Doubles, chunks: int, C: int, size: int) 
 @Kernel
 def _replay(
     task: int, tokens: Floats, w: Floats, u: Floats, k: Floats, v: Floats, sums: Doubles, y: Floats,
-    T: int, C: int, L: int,
+    T: int, C: int, L: int, mild: int,
 ) -> None:  # fmt: skip
     at, start, count = _chunk(task, T, C, L)
     for c in range(0, C, LANES):
         top = pack(tokens, k + (at + c), v + (at + c), count, C)
         entering = sums + _slot(task, c, C) * SUM
-        replay(entering, tokens, full(0, 1), top, load(w + c), load(u + c), start, count, tokens + L * SUM)
+        replay(entering, tokens, full(0, 1), top, load(w + c), load(u + c), start, count, mild, tokens + L * SUM)
         for t in range(count):
             _, weight, weighted = load_sum(tokens + t * SUM)
             store(y + (at + t * C + c), weighted / weight)
@@ -132,9 +133,12 @@ def _summarise_moments(
 @Kernel
 def _replay_moments(
     task: int, tokens: Floats, w: Floats, u: Floats, k: Floats, v: Floats, gy: Floats, moments: Doubles,
-    adjoint_tokens: Floats, adjoint_sums: Doubles, scales: Floats, partial: Floats, T: int, C: int, L: int,
+    adjoint_tokens: Floats, adjoint_sums: Doubles, scales: Floats, partial: Floats, T: int, C: int, L: int, mild: int,
 ) -> None:  # fmt: skip
-    """Gives the chunk's share of gw and gu, and starts the adjoint scan: K is symmetric, so that sums (gy, gy·y) / D."""
+    """Gives the chunk's share of gw and gu, and summarises the adjoint scan.
+
+    K is symmetric, so that is the same scan over (gy, gy·y) divided by the denominator.
+    """
     at, start, count = _chunk(task, T, C, L)
     futures, zero = tokens + L * SUM, full(0, 1)
     for c in range(0, C, LANES):
@@ -162,7 +166,7 @@ def _replay_moments(
             gu += g / weight * others[1] * exp((others[0] - p) + (own[0] - p)) * (own[2] - others[2])
             store_sum(adjoint + t * SUM, (-p, g, g * y))
             adjoint_top = maximum(-p, adjoint_top)
-        summarise(adjoint_sums + slot * SUM, adjoint, -base, adjoint_top, decay, start, count)
+        summarise(adjoint_sums + slot * SUM, adjoint, -base, adjoint_top, decay, start, count, mild)
         store(scales + (2 * task * C + c), -base)
         store(scales + (2 * task * C + C + c), adjoint_top)
         store(partial + (2 * task * C + c), gw)
@@ -172,13 +176,13 @@ def _replay_moments(
 @Kernel
 def _replay_adjoint(
     task: int, futures: Floats, w: Floats, u: Floats, k: Floats, v: Floats, tokens: Floats, sums: Doubles,
-    scales: Floats, gk: Floats, gv: Floats, T: int, C: int, L: int,
+    scales: Floats, gk: Floats, gv: Floats, T: int, C: int, L: int, mild: int,
 ) -> None:  # fmt: skip
     at, start, count = _chunk(task, T, C, L)
     for c in range(0, C, LANES):
         adjoint, entering = tokens + (at + c * count) * 3, sums + _slot(task, c, C) * SUM
         origin, top = load(scales + (2 * task * C + c)), load(scales + (2 * task * C + C + c))
-        base = replay(entering, adjoint, origin, top, load(w + c), load(u + c), start, count, futures)
+        base = replay(entering, adjoint, origin, top, load(w + c), load(u + c), start, count, mild, futures)
         for t in range(count):
             here = at + t * C + c
             p, g, g_times_y = load_sum(adjoint + t * SUM)
@@ -187,11 +191,12 @@ def _replay_adjoint(
             store(gk + here, scale * (load(v + here) * g - g_times_y))
 
 
-def _plan(w: Tensor, T: int) -> tuple[int, int]:
-    """The chunk length, and the chunks per sequence."""
-    strongest = w.abs().max().item()
-    L = next((L for L in CHUNKS if strongest * L <= MAX_CHUNK_DECAY), CHUNKS[-1])
-    return L, math.ceil(T / L)
+def _plan(w: Tensor, u: Tensor, T: int) -> tuple[int, int, bool]:
+    """The chunk length, the chunks per sequence, and whether w and u are mild."""
+    decay, bonus = (max(map(abs, x.tolist())) for x in (w, u))
+    mild = max(decay * CHUNKS[-2], bonus) <= MILD
+    L = next((L for L in CHUNKS if decay * L <= (MILD if mild else STRONG)), CHUNKS[-1])
+    return L, math.ceil(T / L), mild
 
 
 def forward(w: Tensor, u: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -201,11 +206,11 @@ def forward(w: Tensor, u: Tensor, k: Tensor, v: Tensor) -> Tensor:
     channels = len(w)
     w, u, k, v = map(pad_lanes, (w, u, k, v))
     B, T, C = v.shape
-    L, chunks = _plan(w, T)
+    L, chunks, mild = _plan(w, u, T)
     sums, y = empty(B * chunks, 2 * 3 * C, dtype=torch.float64), empty(B, T, C)
-    _summarise(B * chunks, L * SUM, w, k, v, sums, T, C, L)
+    _summarise(B * chunks, L * SUM, w, k, v, sums, T, C, L, mild)
     _chain(B * 2 * C // LANES, 0, sums, chunks, C, SUM)
-    _replay(B * chunks, 2 * L * SUM, w, u, k, v, sums, y, T, C, L)
+    _replay(B * chunks, 2 * L * SUM, w, u, k, v, sums, y, T, C, L, mild)
     return crop_lanes(y, channels)
 
 
@@ -216,14 +221,14 @@ def backward(w: Tensor, u: Tensor, k: Tensor, v: Tensor, gy: Tensor) -> tuple[Te
     channels = len(w)
     w, u, k, v, gy = map(pad_lanes, (w, u, k, v, gy))
     B, T, C = v.shape
-    L, chunks = _plan(w, T)
+    L, chunks, mild = _plan(w, u, T)
     tasks = B * chunks
     moments, sums = (empty(tasks, 2 * fields * C, dtype=torch.float64) for fields in (5, 3))
     tokens, scales, partial = empty(B, T, 3 * C), empty(tasks, 2, C), empty(tasks, 2, C)
     gk, gv = empty(B, T, C), empty(B, T, C)
     _summarise_moments(tasks, L * SUM, w, k, v, moments, T, C, L)
     _chain(B * 2 * C // LANES, 0, moments, chunks, C, MOMENTS)
-    _replay_moments(tasks, L * (SUM + MOMENTS), w, u, k, v, gy, moments, tokens, sums, scales, partial, T, C, L)
+    _replay_moments(tasks, L * (SUM + MOMENTS), w, u, k, v, gy, moments, tokens, sums, scales, partial, T, C, L, mild)
     _chain(B * 2 * C // LANES, 0, sums, chunks, C, SUM)
-    _replay_adjoint(tasks, L * SUM, w, u, k, v, tokens, sums, scales, gk, gv, T, C, L)
+    _replay_adjoint(tasks, L * SUM, w, u, k, v, tokens, sums, scales, gk, gv, T, C, L, mild)
     return tuple(crop_lanes(gradient, channels) for gradient in (partial[:, 0].sum(0), partial[:, 1].sum(0), gk, gv))

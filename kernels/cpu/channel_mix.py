@@ -1,4 +1,4 @@
-"""residual + scale ⊙ σ(W_r x_r) ⊙ W_v relu(W_k x_k)² in one pass. The hidden layer, of width D, exists only by tiles."""
+"""residual + scale ⊙ σ(W_r x_r) ⊙ W_v relu(W_k x_k)² in one pass, with the hidden width D kept to a tile."""
 
 from __future__ import annotations
 

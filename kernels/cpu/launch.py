@@ -13,7 +13,7 @@ import sys
 import threading
 from array import array
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numba
 import torch
@@ -25,13 +25,16 @@ from numba.extending import intrinsic, register_jitable
 from .simd import LANES, PointerType
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+Constant: TypeAlias = int  # a kernel is compiled for each value of such a parameter
+
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
 _TYPES = {"int": types.int64, "Floats": PointerType(types.float32), "Doubles": PointerType(types.float64)}
-_DTYPES = {"int": None, "Floats": torch.float32, "Doubles": torch.float64}
+_DTYPES = {"int": None, "Constant": None, "Floats": torch.float32, "Doubles": torch.float64}
 _MAX_ARGUMENTS = 28
 # The 64-bit words of a job, which the kernel's arguments follow.
 _KERNEL, _TASKS, _SCRATCH, _SCRATCH_BYTES, _NEXT_TASK, _NEXT_THREAD, _ARGUMENTS = range(7)
 _HUGE_PAGE = 2 << 20
+_CPU = torch.device("cpu")
 
 # Symbols are looked up through torch's extension module, which finds the very OpenMP runtime that torch uses.
 _torch_libraries = ctypes.CDLL(torch._C.__file__)
@@ -120,12 +123,14 @@ def _work(job: Any) -> None:
 
 
 @functools.cache
-def _worker() -> Any:
-    return _compile(_work, [types.CPointer(types.int64)])
+def _worker() -> tuple[Any, Any]:
+    """`_work` as a C function, and the object that owns its code."""
+    compiled = _compile(_work, [types.CPointer(types.int64)])
+    return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(compiled.address), compiled
 
 
 class Kernel:
-    """Decorates `f(task: int, scratch: Floats, ...)`, whose other parameters are `int`, `Floats` or `Doubles`.
+    """Decorates `f(task: int, scratch: Floats, ...)`, whose other parameters are int, Constant, Floats or Doubles.
 
     `f(tasks, scratch, *arguments)` then runs tasks 0 to `tasks` - 1 in parallel, with tensors for the pointers and
     `scratch` floats of uninitialised memory for each thread. It is compiled, or read from the cache, on the first call.
@@ -136,26 +141,34 @@ class Kernel:
         # As text, which needs `from __future__ import annotations`: to Python, both pointer types are `Any`.
         self.kinds = [parameter.annotation for parameter in inspect.signature(function).parameters.values()]
         self.dtypes = [_DTYPES[kind] for kind in self.kinds[2:]]
+        self.constants = [i for i, kind in enumerate(self.kinds[2:]) if kind == "Constant"]
+        self.compiled: dict[tuple[int, ...], Any] = {}
         assert len(self.dtypes) <= _MAX_ARGUMENTS
 
-    @functools.cached_property
-    def compiled(self) -> Any:
-        return _compile(self.function, [_TYPES[kind] for kind in self.kinds])
+    def address(self, *constants: int) -> int:
+        if constants not in self.compiled:
+            literals = map(types.literal, constants)
+            signature = [next(literals) if kind == "Constant" else _TYPES[kind] for kind in self.kinds]
+            self.compiled.setdefault(constants, _compile(self.function, signature))
+        return self.compiled[constants].address
 
     def __call__(self, tasks: int, scratch: int, *arguments: Any) -> None:
         threads = torch.get_num_threads() if tasks > 1 else 1  # all or one: OpenMP ends the threads that a job omits
-        memory = torch.empty(threads, scratch + -scratch % LANES, dtype=torch.float32, device="cpu")
-        job = array("q", [self.compiled.address, tasks, memory.data_ptr(), memory.shape[1] * 4, 0, 0])
+        scratch += -scratch % LANES
+        memory = torch.empty(threads * scratch, dtype=torch.float32, device=_CPU)
+        words = [self.address(*[arguments[i] for i in self.constants]), tasks, memory.data_ptr(), 4 * scratch, 0, 0]
         for value, dtype in zip(arguments, self.dtypes, strict=True):
-            if dtype and not (value.dtype is dtype and value.is_cpu and value.is_contiguous()):
-                raise TypeError(f"{self.function.__name__} takes contiguous {dtype} tensors on the CPU")
-            job.append(value.data_ptr() if dtype else value)
-        job.frombytes(bytes(8 * (_MAX_ARGUMENTS - len(arguments))))
-        _run(job, threads)
+            if dtype is None:
+                words.append(value)
+            elif value.dtype is dtype and value.is_cpu and value.is_contiguous():
+                words.append(value.data_ptr())
+            else:
+                raise TypeError(f"the CPU kernels take contiguous {dtype} tensors, not {value.dtype} on {value.device}")
+        _run(array("q", words + [0] * (_MAX_ARGUMENTS - len(arguments))), threads)
 
 
 def _run(job: array, threads: int) -> None:
-    work, pointer = _worker().ctypes, ctypes.cast(job.buffer_info()[0], ctypes.POINTER(ctypes.c_int64))
+    work, pointer = _worker()[0], ctypes.c_void_p(job.buffer_info()[0])
     if _openmp and threads > 1:
         _openmp(work, pointer, threads, 0)
         return
@@ -171,7 +184,7 @@ def _run(job: array, threads: int) -> None:
 
 def empty(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
     """`torch.empty`, on huge pages where Linux grants them: faulting in 4 KiB pages costs more than most kernels."""
-    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    tensor = torch.empty(size=shape, dtype=dtype, device=_CPU)
     if tensor.nbytes >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         start = tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
         _torch_libraries.madvise(ctypes.c_void_p(start), ctypes.c_size_t(tensor.nbytes), mmap.MADV_HUGEPAGE)

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from . import shift
 from .launch import Kernel, empty
-from .shift import finish_mixes_backward, locate, mix, mix_backward, patch_size, prepare_mixes, read, write
+from .shift import finish_mixes_backward, locate, mix, mix_backward, patch_size, prepare_mixes, read, whole, write
 from .simd import LANES, Floats, load
-from .tile import TILE, accumulate, linear, linear_backward, partial_sums, share, task_count, transposed
+from .tile import TILE, accumulate, linear, linear_backward, linear_into, partial_sums, share, task_count, transposed
 
 
 @Kernel
@@ -26,12 +26,16 @@ def _forward(
         prepare_mixes(base, slope, patch, x, taps, K, modulation, modulated, place)
         for p in range(P):
             mix(mixed, base, slope, mu + p * C, C)
+            target = (y0, y1, y2, y3, y4)[p]
+            if whole(place) and not (modulated and p == P - 1):  # waiting for memory then overlaps the arithmetic
+                linear_into(target + place[0], W * C, mixed, weights + p * C * C, C, C)
+                continue
             linear(y, mixed, weights + p * C * C, C, C)
             if modulated and p == P - 1:
                 for t in range(0, size, C):
                     for c in range(0, C, LANES):
                         accumulate(y + (t + c), load(modulation + (2 * C + c)))
-            write((y0, y1, y2, y3, y4)[p], y, place)
+            write(target, y, place)
 
 
 @Kernel

@@ -44,6 +44,12 @@ def locate(tile: int, H: int, W: int, C: int) -> Place:
     return ((item * H + row * SIDE) * W + column * SIDE) * C, row * SIDE, column * SIDE, H, W, C
 
 
+@inline
+def whole(place: Place) -> bool:
+    _, top, left, H, W, _ = place
+    return top + SIDE <= H and left + SIDE <= W
+
+
 @subroutine
 def read(tile: Floats, source: Floats, place: Place) -> None:
     """Copies a tile out of a map, with zeros beyond its border."""

@@ -187,6 +187,8 @@ def _addresses(b: Any, pointer: Any, rows: int, stride: Any) -> list[Any]:
 
 
 def _load(b: Any, address: Any, kind: VecType) -> Any:
+    # Keeps LLVM from unrolling the loops around vector code, most of which run one to six times.
+    b.function.attributes.add("optsize")
     return b.load(b.bitcast(address, kind.row.as_pointer()), align=4)
 
 

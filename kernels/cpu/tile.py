@@ -15,7 +15,7 @@ from .launch import inline, subroutine
 from .simd import LANES, Floats, Vec, exp, full, load, load_rows, spread, store, store_rows
 
 TILE = 64
-# A matrix product keeps ROWS x COLUMNS vectors in registers: 24 of AVX-512's 32, else 8 of AVX2's 16 or 16 of NEON's 32.
+# A matrix product keeps ROWS x COLUMNS vectors in registers: 24 of AVX-512's 32, or half of AVX2's or NEON's.
 _FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 ROWS, COLUMNS = (8, 3) if "+avx512f" in _FEATURES else (4, 1)
 
@@ -56,55 +56,68 @@ def accumulate(at: Floats, x: Vec) -> None:
 
 
 @inline
-def _panel(
-    out: Floats, a: Floats, b: Floats, M: int, N: int, K: int,
-    a_row: int, a_step: int, b_step: int, b_vector: int, add: bool, columns: int,
-) -> None:  # fmt: skip
-    """One to three vectors of every row of a product. `columns` is a constant once this is inlined."""
-    for m in range(0, M, ROWS):
-        first = second = third = full(0, ROWS)
-        for k in range(K):
-            left, right = spread(a + (m * a_row + k * a_step), ROWS, a_row), b + k * b_step
-            first += left * load(right)
-            if columns > 1:
-                second += left * load(right + b_vector)
-            if columns > 2:
-                third += left * load(right + 2 * b_vector)
-        _emit(out + m * N, first, N, add)
-        if columns > 1:
-            _emit(out + (m * N + LANES), second, N, add)
-        if columns > 2:
-            _emit(out + (m * N + 2 * LANES), third, N, add)
+def _emit(out: Floats, x: Vec, N: int, add: bool) -> None:
+    store_rows(out, x + load_rows(out, 4, N) if add else x, N)
 
 
 @inline
-def _emit(out: Floats, x: Vec, N: int, add: bool) -> None:
-    store_rows(out, x + load_rows(out, ROWS, N) if add else x, N)
+def _panel(
+    out: Floats, a: Floats, b: Floats, M: int, N: int, K: int,
+    pitch: int, a_row: int, a_step: int, b_step: int, b_vector: int, add: bool, columns: int,
+) -> None:  # fmt: skip
+    """One to three vectors of every row of a product. `columns` is a constant once this is inlined."""
+    for m in range(0, M, ROWS):
+        upper0 = upper1 = upper2 = lower0 = lower1 = lower2 = full(0, 4)
+        for k in range(K):
+            left, right = a + (m * a_row + k * a_step), b + k * b_step
+            b0, b1, b2 = load(right), load(right + b_vector), load(right + 2 * b_vector)
+            rows = spread(left, 4, a_row)
+            upper0, upper1, upper2 = upper0 + rows * b0, upper1 + rows * b1, upper2 + rows * b2
+            rows = spread(left + 4 * a_row, 4, a_row)
+            lower0, lower1, lower2 = lower0 + rows * b0, lower1 + rows * b1, lower2 + rows * b2
+        corner = out + (m // 8 * pitch + m % 8 * N)
+        _emit_columns(corner, upper0, upper1, upper2, N, add, columns)
+        if ROWS == 8:  # sums that are not stored are not computed either, nor their inputs loaded
+            _emit_columns(corner + 4 * N, lower0, lower1, lower2, N, add, columns)
+
+
+@inline
+def _emit_columns(out: Floats, first: Vec, second: Vec, third: Vec, N: int, add: bool, columns: int) -> None:
+    _emit(out, first, N, add)
+    if columns > 1:
+        _emit(out + LANES, second, N, add)
+    if columns > 2:
+        _emit(out + 2 * LANES, third, N, add)
 
 
 @subroutine
 def _matmul(
     out: Floats, a: Floats, b: Floats, M: int, N: int, K: int,
-    a_row: int, a_step: int, b_step: int, b_vector: int, add: bool,
+    pitch: int, a_row: int, a_step: int, b_step: int, b_vector: int, add: bool,
 ) -> None:  # fmt: skip
-    """out[M, N] = a[M, K] b[K, N]. The strides are of a's rows, of a and b along K, and of b's vectors."""
+    """out[M, N] = a[M, K] b[K, N]. Strides: of each 8 rows of out, of a's rows, of a and b along K, of b's vectors."""
     done, vectors = 0, N // LANES
     while done < vectors:
         target, right = out + done * LANES, b + done * b_vector
         columns = min(2 if vectors - done == 4 else vectors - done, COLUMNS)
         if columns == 3:
-            _panel(target, a, right, M, N, K, a_row, a_step, b_step, b_vector, add, 3)
+            _panel(target, a, right, M, N, K, pitch, a_row, a_step, b_step, b_vector, add, 3)
         elif columns == 2:
-            _panel(target, a, right, M, N, K, a_row, a_step, b_step, b_vector, add, 2)
+            _panel(target, a, right, M, N, K, pitch, a_row, a_step, b_step, b_vector, add, 2)
         else:
-            _panel(target, a, right, M, N, K, a_row, a_step, b_step, b_vector, add, 1)
+            _panel(target, a, right, M, N, K, pitch, a_row, a_step, b_step, b_vector, add, 1)
         done += columns
 
 
 @inline
+def linear_into(y: Floats, pitch: int, x: Floats, weight: Floats, N: int, K: int) -> None:
+    """y[TILE, N] = x[TILE, K] Wᵀ, given `transposed(W)`. Each 8 rows of y start `pitch` after the last."""
+    _matmul(y, x, weight, TILE, N, K, pitch, K, 1, LANES, K * LANES, False)
+
+
+@inline
 def linear(y: Floats, x: Floats, weight: Floats, N: int, K: int) -> None:
-    """y[TILE, N] = x[TILE, K] Wᵀ, given `transposed(W)`."""
-    _matmul(y, x, weight, TILE, N, K, K, 1, LANES, K * LANES, False)
+    linear_into(y, 8 * N, x, weight, N, K)
 
 
 @inline
@@ -112,5 +125,5 @@ def linear_backward(
     gx: Floats, g_weight: Floats, gy: Floats, x: Floats, weight: Floats, N: int, K: int, count: int
 ) -> None:
     """Adds the first `count` pixels' gyᵀ x to g_weight, and then sets gx = gy W. So gx may take x's place."""
-    _matmul(g_weight, gy, x, N, K, count, 1, N, K, LANES, True)
-    _matmul(gx, gy, weight, TILE, K, N, N, 1, K, LANES, False)
+    _matmul(g_weight, gy, x, N, K, count, 8 * K, 1, N, K, LANES, True)
+    _matmul(gx, gy, weight, TILE, K, N, 8 * K, N, 1, K, LANES, False)

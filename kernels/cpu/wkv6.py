@@ -11,7 +11,7 @@ import math
 import torch
 from torch import Tensor
 
-from .launch import Kernel, crop_lanes, empty, inline, pad_lanes
+from .launch import Constant, Kernel, crop_lanes, empty, inline, pad_lanes
 from .simd import (
     LANES,
     Floats,
@@ -92,7 +92,7 @@ def _step(state: Floats, q: Floats, a: Floats, b: Vec, d: Floats, N: int) -> Vec
 @Kernel
 def _summarise(
     task: int, weights: Floats, a: Floats, b: Floats, w: Floats, states: Floats, rates: Floats,
-    T: int, C: int, N: int, width: int, adjoint: int,
+    T: int, C: int, N: Constant, width: int, adjoint: int,
 ) -> None:  # fmt: skip
     """Adds to zeroed `states` what each chunk's aᵀ b leave at its end (or start, if `adjoint`), and sums its rates."""
     item, chunk, start, stop, first, channels = _task(task, T, C, N)
@@ -138,7 +138,7 @@ def _chain(task: int, _: Floats, states: Floats, rates: Floats, chunks: int, C: 
 @Kernel
 def _replay(
     task: int, decay: Floats, r: Floats, k: Floats, v: Floats, w: Floats, u: Floats, states: Floats, y: Floats,
-    T: int, C: int, N: int, width: int,
+    T: int, C: int, N: Constant, width: int,
 ) -> None:  # fmt: skip
     item, chunk, start, stop, first, channels = _task(task, T, C, N)
     states = states + (chunk * C + first) * N
@@ -172,7 +172,7 @@ def _step_transposed(new: Floats, old: Floats, q: Floats, a: Floats, b: Vec, d: 
 def _replay_backward(
     task: int, scratch: Floats, r: Floats, k: Floats, v: Floats, w: Floats, u: Floats, gy: Floats,
     states_t: Floats, adjoints: Floats, adjoints_t: Floats, gr: Floats, gk: Floats, gv: Floats, gw: Floats, gu: Floats,
-    T: int, C: int, N: int, width: int,
+    T: int, C: int, N: Constant, width: int,
 ) -> None:  # fmt: skip
     """With A_t the gradient of S_{t+1}: gr = S_t gy, gk = A_t v, gv = k A_t, gd = rowsum(S_t ⊙ A_t), plus the u terms.
 
