@@ -50,6 +50,14 @@ def test_a_black_and_white_photo_in_rgb_is_not_tinted():
     assert np.array_equal(result, np.dstack([crwkv_sr.restore(enlarger(), grey)] * 3))
 
 
+def test_a_cut_out_gets_no_dark_fringe():
+    logo = np.zeros((12, 15, 4), np.uint8)
+    logo[3:8, 2:9] = 250, 200, 40, 255
+    result = crwkv_sr.restore(enlarger(), logo)
+    assert result[0, 0, 3] == 0 and result[10, 10, 3] == 255
+    assert np.abs(result[result[..., 3] > 0][:, :3] - [250, 200, 40]).max() <= 1
+
+
 def test_views_and_read_only_arrays_are_taken():
     image = noise(8, 9, 3)[::-1, :, ::-1]
     image.flags.writeable = False

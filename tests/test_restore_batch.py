@@ -191,6 +191,13 @@ def test_an_output_that_appears_meanwhile_is_kept(monkeypatch):
     assert Path("b.png").read_text() == "mine"
 
 
+def test_running_out_of_memory_is_reported_by_file(monkeypatch, capsys):
+    save("a.png", "b.png")
+    monkeypatch.setattr(batch, "restore", lambda *args, **options: torch.empty(2**60))
+    assert restore("a.png", "b.png", "-o", "out") == 1
+    assert capsys.readouterr().err.count(".png: out of memory") == 2
+
+
 def test_one_file_can_be_given_a_name_and_format():
     save("a.png")
     assert restore("a.png", "-o", "big.JPG") == 0

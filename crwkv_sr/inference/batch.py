@@ -10,7 +10,6 @@ from pathlib import Path
 
 import cv2
 import numpy as np
-import torch
 from tqdm import tqdm
 
 from crwkv_sr import images
@@ -78,7 +77,7 @@ def restore_files(
                 else:
                     tally.kept += 1
                 twins += [job.target] if job.target.exists() else []
-            except (InputError, OSError, MemoryError, torch.OutOfMemoryError) as error:
+            except (InputError, OSError, MemoryError, RuntimeError) as error:
                 bar.write(_explain(job, error), file=sys.stderr)
                 tally.failed += 1
             bar.update(index + 1 - bar.n)
@@ -116,4 +115,6 @@ def _explain(job: Job, error: Exception) -> str:
         return f"{job.source}: cannot write {job.target}: {error.strerror or error}"
     if isinstance(error, InputError):
         return f"{job.source}: {str(error).removeprefix(f'{job.source}: ')}"
-    return f"{job.source}: out of memory; try a smaller --tile"
+    if isinstance(error, MemoryError) or "memory" in str(error):  # torch's CPU allocator raises a bare RuntimeError
+        return f"{job.source}: out of memory; try a smaller --tile"
+    raise error

@@ -39,6 +39,8 @@ def restore(
     pixels = np.require(np.atleast_3d(image), image.dtype.newbyteorder("="), ["C", "W"])
     colours = 3 if channels >= 3 else 1
     peak = _peak(pixels)
+    if channels > colours and net.upscale > 1:
+        pixels = _fill_blank(pixels)
     # A black-and-white photo saved as RGB must not come back tinted.
     grey = all(np.array_equal(pixels[..., 0], pixels[..., c]) for c in range(1, colours))
     weight = next(net.parameters())
@@ -103,6 +105,18 @@ def _run(net: Network, x: Tensor, ensemble: bool) -> Tensor:
     if net.in_channels == 1:
         return run(x.transpose(0, 1)).transpose(0, 1)
     return run(x.expand(-1, 3, -1, -1)).mean(1, keepdim=True)
+
+
+def _fill_blank(pixels: np.ndarray) -> np.ndarray:
+    """Editors blank fully transparent pixels, which would bleed into edges: give them the nearest visible colour."""
+    hidden = pixels[..., -1] == 0
+    blank = pixels[hidden]
+    if len(blank) in (0, hidden.size) or (blank != blank[0]).any():
+        return pixels
+    _, nearest = cv2.distanceTransformWithLabels(hidden.view(np.uint8), cv2.DIST_L2, 3, labelType=cv2.DIST_LABEL_PIXEL)
+    filled = pixels[~hidden][nearest - 1]
+    filled[..., -1] = pixels[..., -1]
+    return filled
 
 
 def _enlarge_alpha(alpha: np.ndarray, scale: int) -> np.ndarray:
