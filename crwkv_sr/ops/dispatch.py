@@ -14,14 +14,14 @@ _PACKAGES = {"triton": "crwkv_sr.kernels.gpu", "numba": "crwkv_sr.kernels.cpu"}
 
 
 @cache
-def _kernel(backend: str, operator: str, direction: str) -> Callable[..., Any]:
-    return getattr(import_module(f"{_PACKAGES[backend]}.{operator}"), direction)
+def kernel(backend: str, operator: str, name: str) -> Callable[..., Any]:
+    return getattr(import_module(f"{_PACKAGES[backend]}.{operator}"), name)
 
 
 def _launch(backend: str, operator: str, direction: str, tensors: Sequence[Tensor], options: Sequence[Any]) -> Any:
     dense = [(x.float() if backend == "numba" else x).detach().contiguous() for x in tensors]
     with torch.cuda.device_of(dense[0]):
-        return _kernel(backend, operator, direction)(*dense, *options)
+        return kernel(backend, operator, direction)(*dense, *options)
 
 
 def forward(backend: str, operator: str, inputs: Sequence[Tensor], *options: Any) -> Tensor:
@@ -32,7 +32,7 @@ def forward(backend: str, operator: str, inputs: Sequence[Tensor], *options: Any
 
 
 def backward(backend: str, operator: str, inputs: Sequence[Tensor], gy: Tensor, *options: Any) -> list[Tensor]:
-    """The gradient of each input. Only the inputs are kept from the forward pass; the rest is computed again."""
+    """The gradient of each input."""
     if backend == "torch":
         _, pull_back = torch.func.vjp(lambda *xs: getattr(portable, operator)(*xs, *options), *inputs)[:2]
         grads = pull_back(gy)

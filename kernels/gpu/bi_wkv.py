@@ -1,0 +1,207 @@
+"""BiWKV on the GPU: summarise chunks, scan the summaries, replay the chunks. `bi_wkv_walk` has the notation.
+
+K is symmetric, so the backward pass is the forward one over the adjoint tokens (g·y, g) / denominator.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from . import scan
+from .bi_wkv_walk import (
+    at_step,
+    attend,
+    collect,
+    drop,
+    empty,
+    enter,
+    exponent,
+    locate,
+    push,
+    read,
+    read_bonus,
+    read_carry,
+    write_summary,
+)  # fmt: skip
+from .scan import LOG2E, NOTHING
+
+_SIZES = ["lanes", "T", "C", "L"]
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def _summarise_kernel(
+    W: tl.tensor, K: tl.tensor, V: tl.tensor, summaries: tl.tuple,
+    lanes: int, T: int, C: int, L: int, BLOCK: tl.constexpr, STEPS: tl.constexpr,
+) -> None:  # fmt: skip
+    w, place, span = locate(W, lanes, T, C, L, BLOCK)
+    past, future, level, start = empty(w), empty(w), tl.full([BLOCK], NOTHING * 1e-10, tl.float32), 0
+    while start < L:
+        k, v = read(K, span, start, STEPS, float("-inf")), read(V, span, start, STEPS, 0.0)
+        top = level
+        for j in tl.static_range(STEPS):
+            top = tl.maximum(top, k[j])
+        fall, level = (level - top) * LOG2E, top
+        past, future = (past[0] + fall, past[1], past[2]), (future[0] + fall, future[1], future[2])
+        for j in tl.static_range(STEPS):
+            past, future = collect(past, future, w, start + j, (exponent(k[j], level), v[j], 1.0))
+        start += STEPS
+    write_summary(summaries, place, span[1] > 0, w, level, past, 1)
+    write_summary(summaries, place, span[1] > 0, w, level, future, -1)
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def _output_kernel(
+    W: tl.tensor, U: tl.tensor, K: tl.tensor, V: tl.tensor, summaries: tl.tuple, Y: tl.tensor,
+    lanes: int, T: int, C: int, L: int, BLOCK: tl.constexpr, STEPS: tl.constexpr,
+) -> None:  # fmt: skip
+    w, place, span = locate(W, lanes, T, C, L, BLOCK)
+    u, steep = read_bonus(U, w, place)
+    level, behind, ahead, after = enter(summaries, place, w)
+    source, start = (K, V, span, L, level, after), 0
+    while start < L:
+        k, v = read(K, span, start, STEPS, float("-inf")), read(V, span, start, STEPS, 0.0)
+        for j in tl.static_range(STEPS):
+            token = exponent(k[j], level), v[j], 1.0
+            behind, ahead, output = attend(source, w, u, steep, start + j, token, behind, ahead)
+            tl.store(at_step(Y, span, start + j), output[0], start + j < span[1])
+        start += STEPS
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def _summarise_adjoint_kernel(
+    W: tl.tensor, U: tl.tensor, K: tl.tensor, V: tl.tensor, G: tl.tensor, summaries: tl.tuple, adjoints: tl.tuple,
+    lanes: int, T: int, C: int, L: int, BLOCK: tl.constexpr, STEPS: tl.constexpr,
+) -> None:  # fmt: skip
+    w, place, span = locate(W, lanes, T, C, L, BLOCK)
+    u, steep = read_bonus(U, w, place)
+    level, behind, ahead, after = enter(summaries, place, w)
+    source, past, future, start = (K, V, span, L, level, after), empty(w), empty(w), 0
+    while start < L:
+        k, v = read(K, span, start, STEPS, float("-inf")), read(V, span, start, STEPS, 0.0)
+        g = read(G, span, start, STEPS, 0.0)
+        for j in tl.static_range(STEPS):
+            token = exponent(k[j], level), v[j], 1.0
+            behind, ahead, output = attend(source, w, u, steep, start + j, token, behind, ahead)
+            key = tl.where(start + j < span[1], -output[1], NOTHING)
+            past, future = collect(past, future, w, start + j, (key, g[j] * output[0], g[j]))
+        start += STEPS
+    write_summary(adjoints, place, span[1] > 0, w, -level, past, 1)
+    write_summary(adjoints, place, span[1] > 0, w, -level, future, -1)
+
+
+@triton.jit
+def _flow(state: tl.tuple, adjoint: tl.tuple, shift: tl.tensor) -> tl.tensor:
+    """Σ K(t,i) e^k_i (v_i - y_t) g_t / denominator_t over the i of a state and the t of an adjoint state."""
+    return tl.exp2((state[0] + adjoint[0] + shift).to(tl.float32)) * (state[1] * adjoint[2] - state[2] * adjoint[1])
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def _gradient_kernel(
+    W: tl.tensor, U: tl.tensor, K: tl.tensor, V: tl.tensor, G: tl.tensor, summaries: tl.tuple, adjoints: tl.tuple,
+    GK: tl.tensor, GV: tl.tensor, GW: tl.tensor, GU: tl.tensor,
+    lanes: int, T: int, C: int, L: int, BLOCK: tl.constexpr, STEPS: tl.constexpr,
+) -> None:  # fmt: skip
+    """A steep lane has no adjoint state ahead. It takes a second turn, backwards, and adds that side as `earlier`.
+
+    gw is -Σ (|t-i| - 1) flow(t,i), whose terms cancel, so distances must be counted from close by. Under decay they
+    are counted within chunks, plus L for each border between chunks that a pair straddles. Under growth the weight
+    lies at the two ends, and they are counted from there: the flows of one t sum to 0, so `far` can be taken off.
+    """
+    w, place, span = locate(W, lanes, T, C, L, BLOCK)
+    u, steep = read_bonus(U, w, place)
+    straddling = _flow(read_carry(summaries, place, w, 1, 1), read_carry(adjoints, place, w, 0, -1), 0.0)
+    straddling += _flow(read_carry(summaries, place, w, 0, -1), read_carry(adjoints, place, w, 1, 1), 0.0)
+    gw, gu, first = tl.where(w < 0, 0.0, -L * straddling), tl.zeros_like(w), place[1] * L
+    left, right = tl.where(w < 0, first, 0).to(tl.float32), tl.where(w < 0, T - 1 - first, 0).to(tl.float32)
+    level, behind, ahead, beyond = enter(summaries, place, w)
+    adjoint_level, earlier, later, adjoint_after = enter(adjoints, place, w)
+    before, gap, turn = behind, (level + adjoint_level) * LOG2E, 0
+    while turn <= steep.to(tl.int32):
+        source, start = (K, V, span, L, level, beyond), 0
+        while start < L:
+            k, v = read(K, span, start, STEPS, float("-inf")), read(V, span, start, STEPS, 0.0)
+            g = read(G, span, start, STEPS, 0.0)
+            for j in tl.static_range(STEPS):
+                step, token = start + j, (exponent(k[j], level), v[j], 1.0)
+                behind, ahead, output = attend(source, w, u, steep, step, token, behind, ahead)
+                y, log_denominator, share, pulls = output
+                live, g_once = step < span[1], tl.where(turn == 0, g[j], 0.0)
+                adjoint_token = tl.where(live, -gap - log_denominator, NOTHING), g[j] * y, g[j]
+                if steep:  # noqa: SIM108 (Triton has no conditional expression for tuples)
+                    later = empty(w)
+                else:
+                    later = drop(later, w, adjoint_token)
+                key = exponent(k[j], -adjoint_level)
+                a, b = tl.exp2(key + earlier[0]), tl.exp2(key + later[0])
+                to_earlier, to_later = a * (v[j] * earlier[2] - earlier[1]), b * (v[j] * later[2] - later[1])
+                to_self = share * g_once * (v[j] - y)
+                gk, gv = to_earlier + to_later + to_self, a * earlier[2] + b * later[2] + share * g_once
+                if turn == 1:
+                    gk, gv = gk + read(GK, span, step, 1, 0.0)[0], gv + read(GV, span, step, 1, 0.0)[0]
+                tl.store(at_step(GK, span, step), gk, live)
+                tl.store(at_step(GV, span, step), gv, live)
+                earlier = push(earlier, w, adjoint_token)
+                back, forth = left + step, right - step
+                far = tl.where(w < 0, tl.maximum(back, forth), 0.0)
+                gw += far * to_self + g_once * ((far - back) * pulls[0] + (far - forth) * pulls[1])
+                gw += (back + 1) * to_later + (forth + 1) * to_earlier
+                gu += to_self
+            start += STEPS
+        last = span[1] - 1
+        span = span[0] + last.to(tl.int64) * C, span[1], -C
+        behind, beyond, earlier, left, right = beyond, before, adjoint_after, right - last, left + last
+        turn += 1
+    lane = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(GW + lane, gw, lane < lanes)
+    tl.store(GU + lane, gu, lane < lanes)
+
+
+# For each kernel: lanes in a program, and steps whose loads are in flight.
+TILES = {
+    _summarise_kernel: (128, 8),
+    _output_kernel: (128, 4),
+    _summarise_adjoint_kernel: (128, 4),
+    _gradient_kernel: (128, 4),
+}
+
+
+def chunk_length(elements: int) -> int:
+    """Long chunks store fewer states; short ones give a small input enough lanes to fill the GPU."""
+    return 128 if elements >= 2**24 else 32
+
+
+def new_carries(k: Tensor) -> Tensor:
+    """Room for the states between chunks: float64 scales, then pairs of float32 sums, each [2B, chunks, C]."""
+    (batch, tokens, channels), length = k.shape, chunk_length(k.numel())
+    return torch.empty((2, 2 * batch, (tokens + length - 1) // length, channels), dtype=torch.int64, device=k.device)
+
+
+def _unpack(carries: Tensor) -> tuple[Tensor, Tensor]:
+    return carries[0].view(torch.float64), carries[1].view(torch.float32)
+
+
+def _launch(kernel: triton.JITFunction, k: Tensor, *arguments: object) -> None:
+    (batch, tokens, channels), length, (block, steps) = k.shape, chunk_length(k.numel()), TILES[kernel]
+    lanes = batch * -(-tokens // length) * channels
+    kernel[(-(-lanes // block),)](*arguments, lanes, tokens, channels, length, block, steps, num_warps=block // 32)
+
+
+def forward(w: Tensor, u: Tensor, k: Tensor, v: Tensor, carries: Tensor) -> Tensor:
+    """y. Also fills `carries`, for `backward`."""
+    summaries, y = _unpack(carries), torch.empty_like(v)
+    _launch(_summarise_kernel, k, w, k, v, summaries)
+    scan.log_sums(*summaries)
+    _launch(_output_kernel, k, w, u, k, v, summaries, y)
+    return y
+
+
+def backward(w: Tensor, u: Tensor, k: Tensor, v: Tensor, gy: Tensor, carries: Tensor) -> tuple[Tensor, ...]:
+    summaries, adjoints = _unpack(carries), _unpack(torch.empty_like(carries))
+    _launch(_summarise_adjoint_kernel, k, w, u, k, v, gy, summaries, adjoints)
+    scan.log_sums(*adjoints)
+    gk, gv = torch.empty_like(k), torch.empty_like(v)
+    parts = torch.empty((2, len(k) * carries.shape[2], len(w)), dtype=torch.float32, device=k.device)
+    _launch(_gradient_kernel, k, w, u, k, v, gy, summaries, adjoints, gk, gv, *parts)
+    gw, gu = parts.sum(1)
+    return gw, gu.clone(), gk, gv  # an operator's results may not share memory

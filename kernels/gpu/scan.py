@@ -1,0 +1,138 @@
+"""Turns the summaries of chunks into the states between chunks, in place.
+
+A lane walks one group of summaries. With several groups, their totals are scanned first, by the same kernels.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+GROUP = 128
+LOG2E = tl.constexpr(1.4426950408889634)
+NOTHING = tl.constexpr(-1e30)  # the logarithm of an empty sum; finite, so that two of them can be subtracted
+BLOCK = 128
+_AHEAD = tl.constexpr(16)  # loads in flight: the walk is bound by their latency
+
+
+@triton.jit
+def log_add(m: tl.tensor, n: tl.tensor, d: tl.tensor, a: tl.tensor, p: tl.tensor, q: tl.tensor) -> tl.tuple:
+    """(n, d)·2^m + (p, q)·2^a, at the larger of the two scales."""
+    ratio = tl.exp2(-tl.abs((a - m).to(tl.float32)))
+    rises = a > m
+    old, new = tl.where(rises, ratio, 1.0), tl.where(rises, 1.0, ratio)
+    return tl.where(rises, a, m), n * old + p * new, d * old + q * new
+
+
+@triton.jit
+def _lanes(lanes: int, width: int, count: int, GROUP: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
+    """Each lane's index, its first element in a [rows, count, width] array, and how many it walks."""
+    lane = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    groups = tl.cdiv(count, GROUP)
+    row, first = lane // width // groups, lane // width % groups * GROUP
+    steps = tl.where(lane < lanes, tl.minimum(count - first, GROUP), 0).to(tl.int32)
+    return lane, (row * count + first) * width + lane % width, steps
+
+
+@triton.jit(do_not_specialize=["lanes", "width", "count"])
+def _log_sum_kernel(
+    scales: tl.tensor,
+    sums: tl.tensor,
+    group_scales: tl.tensor,
+    group_sums: tl.tensor,
+    lanes: int,
+    width: int,
+    count: int,
+    TOTAL: tl.constexpr,
+    CARRY: tl.constexpr,
+    GROUP: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    lane, at, steps = _lanes(lanes, width, count, GROUP, BLOCK)
+    m, n, d = tl.full([BLOCK], NOTHING, tl.float64), tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
+    if CARRY:
+        i, live = lane - width, (steps > 0) & (lane // width % tl.cdiv(count, GROUP) > 0)
+        m = tl.load(group_scales + i, live, NOTHING)
+        n, d = tl.load(group_sums + 2 * i, live, 0.0), tl.load(group_sums + 2 * i + 1, live, 0.0)
+    done = 0
+    while done < tl.minimum(count, GROUP):
+        items = ()
+        for j in tl.static_range(_AHEAD):
+            i, live = at + tl.cast(done + j, tl.int64) * width, done + j < steps
+            a = tl.load(scales + i, live, NOTHING)
+            items += ((a, tl.load(sums + 2 * i, live, 0.0), tl.load(sums + 2 * i + 1, live, 0.0)),)
+        for j in tl.static_range(_AHEAD):
+            m, n, d = log_add(m, n, d, items[j][0], items[j][1], items[j][2])
+            if not TOTAL:
+                i, live = at + tl.cast(done + j, tl.int64) * width, done + j < steps
+                tl.store(scales + i, m, live)
+                tl.store(sums + 2 * i, n, live)
+                tl.store(sums + 2 * i + 1, d, live)
+        done += _AHEAD
+    if TOTAL:
+        tl.store(group_scales + lane, m, steps > 0)
+        tl.store(group_sums + 2 * lane, n, steps > 0)
+        tl.store(group_sums + 2 * lane + 1, d, steps > 0)
+
+
+@triton.jit(do_not_specialize=["lanes", "width", "count"])
+def _decayed_sum_kernel(
+    rates: tl.tensor,
+    states: tl.tensor,
+    group_rates: tl.tensor,
+    group_states: tl.tensor,
+    lanes: int,
+    width: int,
+    count: int,
+    TOTAL: tl.constexpr,
+    CARRY: tl.constexpr,
+    GROUP: tl.constexpr,
+    BLOCK: tl.constexpr,
+    N: tl.constexpr,
+) -> None:
+    lane, at, steps = _lanes(lanes, width, count, GROUP, BLOCK)
+    rate_at = at // (N * N) * N + at % N
+    rate, state = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
+    if CARRY:
+        state = tl.load(group_states + lane, steps > 0, 0.0)
+    done = 0
+    while done < tl.minimum(count, GROUP):
+        items = ()
+        for j in tl.static_range(_AHEAD):
+            step, live = tl.cast(done + j, tl.int64), done + j < steps
+            chunk_rate = tl.load(rates + rate_at + step * (width // N), live, 0.0).to(tl.float32)
+            items += ((chunk_rate, tl.load(states + at + step * width, live, 0.0)),)
+        for j in tl.static_range(_AHEAD):
+            if not TOTAL:
+                tl.store(states + at + tl.cast(done + j, tl.int64) * width, state, done + j < steps)
+            rate += items[j][0]
+            state = state * tl.exp2(-items[j][0]) + items[j][1]
+        done += _AHEAD
+    if TOTAL:
+        tl.store(group_rates + lane // (N * N) * N + lane % N, rate, (steps > 0) & (lane % (N * N) < N))
+        tl.store(group_states + lane, state, steps > 0)
+
+
+def _scan(kernel: triton.JITFunction, exponents: Tensor, values: Tensor, width: int, **constants: int) -> None:
+    rows, count = values.shape[:2]
+    groups = -(-count // GROUP)
+    lanes = rows * groups * width
+    launch = kernel[(-(-lanes // BLOCK),)]
+    sizes = {"lanes": lanes, "width": width, "count": count, "GROUP": GROUP, "BLOCK": BLOCK, **constants}
+    totals = exponents, values
+    if groups > 1:
+        totals = tuple(torch.empty((rows, groups, *x.shape[2:]), dtype=x.dtype, device=x.device) for x in totals)
+        launch(exponents, values, *totals, TOTAL=True, CARRY=False, **sizes)
+        _scan(kernel, *totals, width, **constants)
+    launch(exponents, values, *totals, TOTAL=False, CARRY=groups > 1, **sizes)
+
+
+def log_sums(scales: Tensor, sums: Tensor) -> None:
+    """Running sums of sums·2^scales, inclusive. scales: float64 [rows, chunks, C]; sums: [rows, chunks, 2C]."""
+    _scan(_log_sum_kernel, scales, sums, scales.shape[2])
+
+
+def decayed_sums(rates: Tensor, states: Tensor) -> None:
+    """S_c+1 = 2^-rates_c S_c + states_c from S_0 = 0. rates: [rows, chunks, H, N]; states: [rows, chunks, H, N, N]."""
+    heads, size = rates.shape[2:]
+    _scan(_decayed_sum_kernel, rates, states, heads * size * size, N=size)

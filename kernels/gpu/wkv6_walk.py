@@ -1,0 +1,108 @@
+"""How a WKV6 program finds its way through [B, T, H, HEAD] tensors.
+
+It walks PAIRS (chunk, head) pairs side by side, one token a step. A token's values are a [PAIRS, N] tile, where N is
+HEAD rounded up to a power of two. Steps past a chunk's last token read zeros and no decay, so they change nothing.
+"""
+
+import triton
+import triton.language as tl
+
+from .scan import LOG2E
+
+MAX_W = tl.constexpr(3.5)  # a decay of 4e-15 is as good as 0, and a higher rate would only magnify rounding in gw
+
+
+@triton.jit
+def locate(
+    pairs: int, T: int, H: int, width: int, reverse: int, L: tl.constexpr, PAIRS: tl.constexpr, BACK: tl.constexpr
+) -> tl.tuple:
+    """Where each pair's state and adjoint state are stored, its head, its walk, and the token that starts it.
+
+    Chunks follow the order of the scan: by columns if `width` is above 1, from the end if `reverse`. With BACK each
+    is walked from its last token, which is a walk forwards in the mirrored order.
+    """
+    slot = tl.program_id(0).to(tl.int64) * PAIRS + tl.arange(0, PAIRS)
+    chunks = tl.cdiv(T, L)
+    head, chunk, item = slot % H, slot // H % chunks, slot // H // chunks
+    count = tl.where(slot < pairs, tl.minimum(T - chunk * L, L), 0)
+    position = T - chunk * L - count if BACK else chunk * L
+    token = position % (T // width) * width + position // (T // width)
+    mirrored = reverse != BACK
+    origin = (item * T + tl.where(mirrored, T - 1, 0)) * H + head
+    walk = (count.to(tl.int32), origin, tl.where(mirrored, -H, H), T, width)
+    return slot, pairs + (item * chunks + chunks - 1 - chunk) * H + head, head, walk, token.to(T.dtype)
+
+
+@triton.jit
+def advance(walk: tl.tuple, token: tl.tensor, step: int, HEAD: tl.constexpr, N: tl.constexpr) -> tl.tuple:
+    """The offsets and mask of this step's tile, and the next token: one row down, or the top of the next column."""
+    count, origin, stride, T, width = walk
+    column = tl.arange(0, N)[None, :]
+    offsets = ((origin + token.to(tl.int64) * stride) * HEAD)[:, None] + column
+    live = (step < count)[:, None]
+    if HEAD < N:
+        live &= column < HEAD
+    return (offsets, live), token + tl.where(token < T - width, width, width - (T - 1))
+
+
+@triton.jit
+def read(pointer: tl.tensor, at: tl.tuple) -> tl.tensor:
+    return tl.load(pointer + at[0], at[1], 0.0).to(tl.float32)
+
+
+@triton.jit
+def write(pointer: tl.tensor, at: tl.tuple, value: tl.tensor, ADD: tl.constexpr) -> None:
+    if ADD:
+        value += read(pointer, at)
+    tl.store(pointer + at[0], value, at[1])
+
+
+@triton.jit
+def decay_rate(w: tl.tensor, at: tl.tuple) -> tl.tensor:
+    """-log2 of the decay."""
+    return tl.where(at[1], tl.exp2(tl.where(w > MAX_W, MAX_W, w) * LOG2E) * LOG2E, 0.0)
+
+
+@triton.jit
+def read_bonus(U: tl.tensor, head: tl.tensor, SECOND: tl.constexpr, HEAD: tl.constexpr, N: tl.constexpr) -> tl.tensor:
+    """u, or zeros for the second direction of a bidirectional scan."""
+    column = tl.arange(0, N)[None, :]
+    u = tl.load(U + head[:, None] * HEAD + column, column < HEAD, 0.0).to(tl.float32)
+    return tl.zeros_like(u) if SECOND else u
+
+
+@triton.jit
+def across(x: tl.tensor) -> tl.tensor:
+    """A tile laid along the value axis of a [value, PAIRS, key] state."""
+    return tl.trans(x)[:, :, None]
+
+
+@triton.jit
+def over_keys(state: tl.tensor, x: tl.tensor) -> tl.tensor:
+    """The tile x·S."""
+    return tl.trans(tl.sum(state * x[None, :, :], 2))
+
+
+@triton.jit
+def _state_offsets(slot: tl.tensor, live: tl.tensor, N: tl.constexpr) -> tl.tuple:
+    """States are stored as [value, key] and moved as [value, PAIRS·key]: with three axes, Triton 3.6 and 3.8 deal
+    them to threads differently."""
+    PAIRS: tl.constexpr = slot.shape[0]
+    offsets = tl.reshape(slot[:, None] * (N * N) + tl.arange(0, N)[None, :], [PAIRS * N])
+    offsets = tl.max_contiguous(tl.multiple_of(offsets, N), N)
+    mask = tl.max_constancy(tl.reshape(tl.broadcast_to(live[:, None], [PAIRS, N]), [PAIRS * N]), N)
+    return tl.arange(0, N)[:, None] * N + offsets[None, :], mask[None, :]
+
+
+@triton.jit
+def read_state(states: tl.tensor, slot: tl.tensor, live: tl.tensor, N: tl.constexpr) -> tl.tensor:
+    return tl.reshape(read(states, _state_offsets(slot, live, N)), [N, slot.shape[0], N])
+
+
+@triton.jit
+def write_summary(
+    rates: tl.tensor, states: tl.tensor, slot: tl.tensor, live: tl.tensor, rate: tl.tensor, state: tl.tensor
+) -> None:
+    N: tl.constexpr = state.shape[0]
+    tl.store(rates + slot[:, None] * N + tl.arange(0, N)[None, :], rate, live[:, None])
+    write(states, _state_offsets(slot, live, N), tl.reshape(state, [N, slot.shape[0] * N]), False)
