@@ -31,5 +31,6 @@ def plot(path: Path, rows: Sequence[Row], title: str) -> None:
             axes.grid(which="both", alpha=0.25)
         column[0].legend()
         column[-1].set_xlabel("input pixels")
+        column[-1].tick_params(axis="x", which="minor", labelbottom=False)
     with replacing(path) as file:
         figure.savefig(file, format="png", dpi=120)
