@@ -18,6 +18,7 @@ from ..layers import Block
 from . import settings
 from .checkpoints import logger
 from .evaluation import check_fit
+from .graphs import Replayed, Step
 from .rules import Options, Rule, blamed_on
 from .safe_model import SafeModel
 from .scoring_model import ScoringModel
@@ -92,6 +93,9 @@ class RestorationModel(ScoringModel):
 
         if on_gpu if train["compile"] == "auto" else train["compile"]:
             self._compile(net)
+        self.take_gradients: Step = self.forward_backward
+        if train["cuda_graph"] and on_gpu and net is self.net_g:  # neither wrapper for several GPUs can be recorded
+            self.take_gradients = Replayed(self.forward_backward, self.trained)
 
     def _compile(self, net: nn.Module) -> None:
         """Compile in place, so that keys keep their names. Blocks of one shape share one graph."""
@@ -123,7 +127,7 @@ class RestorationModel(ScoringModel):
             share = float(np.random.beta(train["mixup"], train["mixup"]))
             lq, gt = (images.lerp(images.roll(1, 0), share) for images in (lq, gt))  # a batch is in random order
 
-        losses = self.forward_backward(lq, gt)
+        losses = self.take_gradients(lq, gt)
         self.scaler.unscale_(self.optimizer_g)
         norm = nn.utils.get_total_norm([p.grad for p in self.trained if p.grad is not None])
         figures = losses | {"grad_norm": norm}

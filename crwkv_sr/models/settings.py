@@ -39,6 +39,7 @@ STEP = {  # what RestorationModel's training step adds
     "fft_opt": section(),
     "amp": one_of("auto", "bfloat16", "float16", False, default=False),
     "compile": one_of("auto", True, False, default=False),
+    "cuda_graph": flag(False),
     "channels_last": flag(False),
     "grad_clip": number(0),
     "accumulate": whole(1, 1),
