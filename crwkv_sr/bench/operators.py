@@ -86,6 +86,9 @@ def copy(settings: Settings) -> Figures:
 
 
 def matrix_product(settings: Settings) -> Figures:
+    """The faster of torch's two routes to it: on AMD processors a 1x1 convolution can be twice as fast as `mm`."""
     size = 256 if settings.quick else 8192 if settings.on_gpu else 2048
     a, b, out = torch.randn(3, size, size, device=settings.device, dtype=settings.dtype)
-    return Figures(seconds=measure(partial(torch.mm, a, b, out=out), settings).seconds, flops=2 * size**3)
+    pixels = a.view(1, size, 1, size).permute(0, 3, 1, 2)
+    routes = (partial(torch.mm, a, b, out=out), partial(torch.conv2d, pixels, b[..., None, None]))
+    return Figures(seconds=min(filter(None, (measure(call, settings).seconds for call in routes))), flops=2 * size**3)
