@@ -40,9 +40,9 @@ class Task:
 
 
 TASKS = {
-    "sr": Task("omnirwkvsr_small", 1500, "set5", "bicubic", "bicubic"),
+    "sr": Task("omnirwkvsr_small", 1400, "set5", "bicubic", "bicubic"),
     "denoise": Task(
-        "crwkv_small", 1000, "cc15", {"type": "camera", "sigma": 15, "clean": 0, "white": 0, "processed": 0}, "noisy"
+        "crwkv_small", 900, "cc15", {"type": "camera", "sigma": 15, "clean": 0, "white": 0, "processed": 0}, "noisy"
     ),
 }
 

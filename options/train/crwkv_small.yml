@@ -10,11 +10,13 @@ datasets:
     name: photos
     type: RestorationDataset
     dataroot_gt: datasets/train # `sources` mixes in real pairs: see docs/data.md
-    degradation: camera # or {type: gaussian, sigma: 25}
-    gt_size: [48, 64, 96] # CRWKV's decay is relative to the image's size, so it should see several
+    # Longer runs can take on the whole range, `degradation: camera`, with zoom up to 4 and exposure down to -4.
+    degradation: {type: camera, sigma: [5, 30], processed: 0.2}
+    gt_size: [32, 48, 64] # CRWKV's decay is relative to the image's size, so it should see several
     skip_small: true
-    zoom: [1, 1, 2, 3] # a camera's full-size photos are softer than most training sets
-    exposure: [0, 0, -1, -2, -4] # and noisy ones are darker
+    zoom: [1, 1, 1, 2] # a camera's full-size photos are softer than most training sets
+    exposure: [0.5, 0, 0, -1] # and noisy ones are darker
+    shuffle_channels: true
     use_hflip: true
     use_rot: true
     batch_size_per_gpu: 4
@@ -27,8 +29,8 @@ network_g:
   num_blocks: [1, 1, 1, 2]
   num_refinement_blocks: 1
   hidden_ratio: 2
-  residual_scale: 0.02
-  head_scale: 0.01
+  residual_scale: 0.1
+  head_scale: 0.3
 
 path:
   pretrain_network_g: ~
@@ -36,7 +38,7 @@ path:
 train:
   total_iter: 4000
   warmup_iter: 30
-  optim_g: {type: Muon, lr: 3.0e-3}
+  optim_g: {type: Muon, lr: 8.0e-3, momentum: 0.9}
   scheduler: {type: HoldDecayLR, hold: 0.3, eta_min: 1.0e-5, shape: linear}
   pixel_opt: {type: L1Loss}
   grad_clip: 1.0

@@ -33,7 +33,7 @@ path:
   pretrain_network_g: ~
 
 train:
-  total_iter: 8000
+  total_iter: 6000
   warmup_iter: 30
   optim_g: {type: Muon, lr: 4.0e-3}
   scheduler: {type: HoldDecayLR, hold: 0.3, eta_min: 1.0e-5, shape: linear}
