@@ -88,3 +88,11 @@ def launch_wkv6(batch, tokens, head, dtype, bidirectional):
     u, r = meta(6, head), meta(batch, tokens, 6, head, dtype=dtype)
     wkv6.forward(r, r, r, r, u, bidirectional, 1)
     wkv6.backward(r, r, r, r, u, r, bidirectional, 1)
+
+
+def launch_depthwise(size, dtype):
+    from crwkv_sr.kernels.gpu import depthwise
+
+    x = meta(1, 48, 48, 96, dtype=dtype)
+    depthwise.forward(x, meta(96, size, size))
+    depthwise.kernel_gradient(x, x, size)

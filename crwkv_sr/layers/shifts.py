@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..ops import fused
+from ..ops import depthwise, fused
 
 _AXIAL = ((0, -1), (0, 1), (-1, 0), (1, 0))
 _CTS = (*_AXIAL, (0, -2), (0, 2), (-2, 0), (2, 0), (-1, -1), (1, 1), (-1, 1), (1, -1))
@@ -55,7 +55,7 @@ class TokenShift(nn.Module):
         return self.fixed
 
     def forward(self, x: Tensor) -> Tensor:
-        return fused.shift(x, self.bands)
+        return fused.depthwise(x, self.fixed) if depthwise.takes(x, self.fixed) else fused.shift(x, self.bands)
 
 
 class OmniShift(nn.Module):
@@ -77,10 +77,9 @@ class OmniShift(nn.Module):
 
     def kernel(self) -> Tensor:
         """All terms as one depthwise kernel [C, K, K]. Never cached: EMA changes weights behind a module's back."""
-        terms = [self.fixed[0], *(self._dilated(kernel) for kernel in self.kernels), *self.fixed[1:]]
-        size = max(term.shape[-1] for term in terms)
-        padded = torch.stack([F.pad(term, [(size - term.shape[-1]) // 2] * 4) for term in terms])
-        return (self.weights[:, None, None, None] * padded).sum(0)
+        if len(self.weights) == 6 and self.dilation == 1 and tiled.takes(self.fixed, channel_axis=1):
+            return tiled.fold(self.fixed, *self.kernels, self.weights)[0]
+        return fused.fold([self.fixed[0], *map(self._dilated, self.kernels), *self.fixed[1:]], self.weights)
 
     def _dilated(self, kernel: Tensor) -> Tensor:
         if self.dilation == 1:

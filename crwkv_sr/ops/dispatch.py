@@ -18,7 +18,7 @@ def kernel(backend: str, operator: str, name: str) -> Callable[..., Any]:
     return getattr(import_module(f"{_PACKAGES[backend]}.{operator}"), name)
 
 
-def _launch(backend: str, operator: str, direction: str, tensors: Sequence[Tensor], options: Sequence[Any]) -> Any:
+def launch(backend: str, operator: str, direction: str, tensors: Sequence[Tensor], options: Sequence[Any]) -> Any:
     dense = [(x.float() if backend == "numba" else x).detach().contiguous() for x in tensors]
     with torch.cuda.device_of(dense[0]):
         return kernel(backend, operator, direction)(*dense, *options)
@@ -28,7 +28,7 @@ def forward(backend: str, operator: str, inputs: Sequence[Tensor], *options: Any
     """The operator's output, in whichever float type the backend gives."""
     if backend == "torch":
         return getattr(portable, operator)(*inputs, *options).contiguous()
-    return _launch(backend, operator, "forward", inputs, options)
+    return launch(backend, operator, "forward", inputs, options)
 
 
 def backward(backend: str, operator: str, inputs: Sequence[Tensor], gy: Tensor, *options: Any) -> list[Tensor]:
@@ -37,5 +37,5 @@ def backward(backend: str, operator: str, inputs: Sequence[Tensor], gy: Tensor, 
         _, pull_back = torch.func.vjp(lambda *xs: getattr(portable, operator)(*xs, *options), *inputs)[:2]
         grads = pull_back(gy)
     else:
-        grads = _launch(backend, operator, "backward", [*inputs, gy], options)
+        grads = launch(backend, operator, "backward", [*inputs, gy], options)
     return [grad.to(x.dtype).contiguous() for grad, x in zip(grads, inputs, strict=True)]

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from . import depthwise as on_gpu
+
 Band = tuple[int, int, int, int]  # channels start..stop read the pixel at (y + dy, x + dx): (start, stop, dy, dx)
 
 
@@ -24,8 +26,19 @@ def shift(x: Tensor, bands: Sequence[Band]) -> Tensor:
 
 def depthwise(x: Tensor, kernel: Tensor) -> Tensor:
     """Correlate each channel with its own odd kernel [C, K, K], with zeros beyond the border."""
+    if on_gpu.takes(x, kernel):
+        return on_gpu.depthwise(
+            x.to(torch.get_autocast_dtype("cuda")) if torch.is_autocast_enabled("cuda") else x, kernel
+        )
     y = F.conv2d(x.permute(0, 3, 1, 2), kernel[:, None], padding=kernel.shape[-1] // 2, groups=kernel.shape[0])
     return y.permute(0, 2, 3, 1)
+
+
+def fold(kernels: Sequence[Tensor], weights: Tensor) -> Tensor:
+    """The weighted sum of odd kernels [C, k, k] of any sizes, centred on each other."""
+    size = max(kernel.shape[-1] for kernel in kernels)
+    padded = torch.stack([F.pad(kernel, [(size - kernel.shape[-1]) // 2] * 4) for kernel in kernels])
+    return (weights[:, None, None, None] * padded).sum(0)
 
 
 def mix(x: Tensor, shifted: Tensor, mu: Tensor) -> list[Tensor]:
