@@ -9,8 +9,9 @@ from crwkv_sr import ops
 from crwkv_sr.archs import CRWKV, OmniRWKVSR
 from crwkv_sr.ops import tiled
 from crwkv_sr.ops.reference import relative_error
+from crwkv_sr.ops.tiled_operator import TiledOperator
 
-OPERATORS = [tiled.layer_norm, tiled.project, tiled.gated_output, tiled.merge_scans, tiled.channel_mix]
+OPERATORS = [value for value in vars(tiled).values() if isinstance(value, TiledOperator)]
 # Between them: one pixel, ragged and whole tiles, a kernel larger than the map, and every width of matrix panel.
 SIZES = [
     {"B": 1, "H": 1, "W": 1, "C": 16, "D": 16, "K": 7, "P": 1, "M": 3},
@@ -24,11 +25,16 @@ each_operator = pytest.mark.parametrize("operator", OPERATORS, ids=lambda operat
 
 def arguments(operator, sizes):
     generator = torch.Generator().manual_seed(0)
+    sizes = {**sizes, "G": sizes["C"] // 16, "N": 16}
     shapes = [[sizes[axis] if axis.isalpha() else int(axis) for axis in axes] for axes in operator.axes]
     tensors = [
         torch.randn(shape, generator=generator) / (shape[-1] ** 0.5 if len(shape) < 4 else 1) for shape in shapes
     ]
     return [tensor.requires_grad_() for tensor in tensors]
+
+
+def flags(operator, sizes):
+    return (sizes["B"] > 1, sizes["H"] % 2 == 1) if operator is tiled.wkv6_map else ()
 
 
 def outputs_and_gradients(outputs, inputs):
@@ -56,35 +62,33 @@ def fresh_memory_is_nan():
 def test_operator_and_gradients_match_the_definition(operator, sizes):
     inputs = arguments(operator, sizes)
     wide = [x.detach().double().requires_grad_() for x in inputs]
-    found, expected = (
-        outputs_and_gradients(operator(*inputs), inputs),
-        outputs_and_gradients(operator.plain(*wide), wide),
-    )
+    found = outputs_and_gradients(operator(*inputs, *flags(operator, sizes)), inputs)
+    expected = outputs_and_gradients(operator.plain(*wide, *flags(operator, sizes)), wide)
     names = ["output"] * (len(found) - len(inputs)) + list(operator.names)
     assert_all_close(names, found, expected, 1e-5)
 
 
 @each_operator
 def test_opcheck(operator):
-    torch.library.opcheck(operator.forward, arguments(operator, SIZES[1]))
+    torch.library.opcheck(operator.forward, (*arguments(operator, SIZES[1]), *flags(operator, SIZES[1])))
 
 
 @each_operator
 def test_strided_maps_give_the_same_result(operator):
     inputs = arguments(operator, SIZES[1])
     strided = [x.mT.contiguous().mT if x.dim() > 1 else x for x in inputs]
-    assert all(map(torch.equal, operator(*inputs), operator(*strided)))
+    assert all(map(torch.equal, *(operator(*xs, *flags(operator, SIZES[1])) for xs in (inputs, strided))))
 
 
 @each_operator
 def test_shapes_that_do_not_fit_are_refused_by_name(operator):
-    *inputs, last = arguments(operator, SIZES[1])
-    with pytest.raises(ValueError, match=f"^{operator.names[-1]} must have shape"):
-        operator(*inputs, last[..., :32])
+    inputs, options = arguments(operator, SIZES[1]), flags(operator, SIZES[1])
+    with pytest.raises(ValueError, match=f"^{operator.names[1]} must have shape"):
+        operator(inputs[0], inputs[1][1:], *inputs[2:], *options)
     with pytest.raises(ValueError, match="must have shape"):
-        operator(*arguments(operator, {**SIZES[1], "C": 24}))
+        operator(*arguments(operator, {**SIZES[1], "C": 24}), *options)
     with pytest.raises(TypeError, match="float32"):
-        operator(*(x.double() for x in (*inputs, last)))
+        operator(*(x.double() for x in inputs), *options)
 
 
 def test_layer_norm_copes_with_a_large_mean():
@@ -132,7 +136,7 @@ def operators_called(network):
 def test_fusion_is_the_default_and_can_be_switched_off():
     crwkv, omni = CRWKV(**SMALL_CRWKV), OmniRWKVSR(**SMALL_OMNI)
     assert operators_called(crwkv) >= {"layer_norm", "project", "bi_wkv", "gated_output", "channel_mix"}
-    assert operators_called(omni) >= {"layer_norm", "project", "wkv6", "merge_scans", "channel_mix"}
+    assert operators_called(omni) >= {"layer_norm", "fold", "project", "wkv6_map", "merge_scans", "channel_mix"}
     with ops.unfused():
         assert operators_called(omni) == {"wkv6"}
     with torch.autocast("cpu"):

@@ -63,7 +63,7 @@ class OmniRWKVSR(nn.Module):
             bidirectional=(bool(bidirectional), False), dilation=(dilation, 1), bicubic_base=(bool(bicubic_base), False)
         )
 
-        def new_shift() -> nn.Module:
+        def new_shift() -> OmniShift | TokenShift:
             if shift == "quad":
                 return TokenShift(dim=dim, pattern=shift)
             return OmniShift(dim=dim, pattern=shift, dilation=dilation)

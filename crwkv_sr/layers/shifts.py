@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..ops import depthwise, fused
+from ..ops import depthwise, fused, tiled
 
 _AXIAL = ((0, -1), (0, 1), (-1, 0), (1, 0))
 _CTS = (*_AXIAL, (0, -2), (0, 2), (-2, 0), (2, 0), (-1, -1), (1, 1), (-1, 1), (1, -1))

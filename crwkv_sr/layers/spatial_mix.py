@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -91,28 +91,28 @@ class VRSM(Branch):
 
     def forward(self, x: Tensor) -> Tensor:
         outputs, gates = [], []
-        for scan, width in zip(self.scans, (1, x.shape[2]), strict=False):
+        for scan, width in zip(self._scans(), (1, x.shape[2]), strict=False):
             xr, xk, xv, xg, xw = scan(x)
             maps = self.receptance(xr), self.key(xk), self.value(xv), self.decay(xw) + scan.decay
-            outputs.append(scan.output_scale * self._attend(maps, scan.bonus, width))
+            r, k, v, w = (p.flatten(1, 2).unflatten(2, scan.bonus.shape) for p in maps)
+            o = wkv6(r, k, v, w, scan.bonus, bidirectional=self.bidirectional, width=width)
+            outputs.append(scan.output_scale * o.view(x.shape))
             gates.append(scan.gate_scale * self.gate(xg))
         return fused.gate(sum(gates[1:], gates[0]), self.skip * x + self.norm(sum(outputs[1:], outputs[0])))
 
     def fused(self, x: Tensor, norm: Norm, scale: Tensor) -> Tensor:
-        normed, scans = norm(x), list(self.scans)
+        normed, (first, second) = norm(x), self._scans()
         weights = torch.stack([p.weight for p in (self.receptance, self.key, self.value, self.gate, self.decay)])
 
-        def output_and_gate(scan: Any, width: int) -> tuple[Tensor, Tensor]:
+        def output_and_gate(scan: Scan, columns: bool) -> tuple[Tensor, Tensor]:
             modulation = torch.stack([scan.alpha, scan.beta, scan.decay])
             r, k, v, g, w = tiled.project(normed, scan.shift.kernel(), scan.mix, weights, modulation)
-            return self._attend((r, k, v, w), scan.bonus, width), g
+            return tiled.wkv6_map(r, k, v, w, scan.bonus, self.bidirectional, columns)[0], g
 
-        (o1, g1), (o2, g2) = output_and_gate(scans[0], 1), output_and_gate(scans[1], x.shape[2])
-        gammas = self.skip, *(scan.output_scale for scan in scans), *(scan.gate_scale for scan in scans)
+        (o1, g1), (o2, g2) = output_and_gate(first, False), output_and_gate(second, True)
+        gammas = self.skip, first.output_scale, second.output_scale, first.gate_scale, second.gate_scale
         vectors = torch.stack([scale, *gammas, self.norm.weight, self.norm.bias])
         return tiled.merge_scans(x, normed, o1, o2, g1, g2, vectors)[0]
 
-    def _attend(self, maps: Sequence[Tensor], bonus: Tensor, width: int) -> Tensor:
-        batch, rows, columns, _ = maps[0].shape
-        r, k, v, w = (p.view(batch, rows * columns, *bonus.shape) for p in maps)
-        return wkv6(r, k, v, w, bonus, bidirectional=self.bidirectional, width=width).view(maps[0].shape)
+    def _scans(self) -> list[Scan]:
+        return cast(list[Scan], list(self.scans))

@@ -10,25 +10,32 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from . import fused
+from . import fused, portable
 from .backends import available_backends, is_fused
 from .tiled_operator import LANES, TiledOperator
 
+_HAVE_NUMBA = "numba" in available_backends("cpu")
 
-def takes(x: Tensor) -> bool:
-    """Whether these operators are to be used on a map. Elsewhere the layers run their equations as written."""
-    if x.device.type != "cpu" or x.dtype != torch.float32 or x.shape[-1] % LANES:
+
+def takes(x: Tensor, channel_axis: int = -1) -> bool:
+    """Whether these operators are to be used on x. Elsewhere the layers run their equations as written."""
+    if not x.is_cpu or x.dtype != torch.float32 or x.shape[channel_axis] % LANES:
         return False
-    return is_fused() and not torch.is_autocast_enabled("cpu") and "numba" in available_backends(x.device)
+    return is_fused() and not torch.is_autocast_enabled("cpu") and _HAVE_NUMBA
 
 
-def _operator(axes: str) -> Callable[[Callable[..., list[Tensor]]], TiledOperator]:
-    return partial(TiledOperator, axes=axes)
+def _operator(axes: str, output_axes: str = "BHWC") -> Callable[[Callable[..., list[Tensor]]], TiledOperator]:
+    return partial(TiledOperator, axes=axes, output_axes=output_axes)
 
 
 @_operator("BHWC C C")
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> list[Tensor]:
     return [F.layer_norm(x, weight.shape, weight, bias)]
+
+
+@_operator("2C33 C11 C33 C55 C77 6", "C77")
+def fold(fixed: Tensor, k1: Tensor, k3: Tensor, k5: Tensor, k7: Tensor, weights: Tensor) -> list[Tensor]:
+    return [fused.fold([fixed[0], k1, k3, k5, k7, fixed[1]], weights)]
 
 
 @_operator("BHWC CKK PC PCC MC")
@@ -40,6 +47,13 @@ def project(x: Tensor, kernel: Tensor, mu: Tensor, weights: Tensor, modulation: 
     alpha, beta, bias = modulation
     *others, last = map(F.linear, fused.modulate(x, shifted, mu, alpha, beta), weights)
     return [*others, last + bias]
+
+
+@_operator("BHWC BHWC BHWC BHWC GN")
+def wkv6_map(r: Tensor, k: Tensor, v: Tensor, w: Tensor, u: Tensor, bidirectional: bool, columns: bool) -> list[Tensor]:
+    """`wkv6` for G heads of N, along the rows or down the columns, with no views for autograd to record."""
+    r4, k4, v4, w4 = (x.flatten(1, 2).unflatten(2, u.shape) for x in (r, k, v, w))
+    return [portable.wkv6(r4, k4, v4, w4, u, bidirectional, r.shape[2] if columns else 1).reshape(r.shape)]
 
 
 @_operator("BHWC C BHWC BHWC CC")

@@ -11,7 +11,7 @@ import math
 import torch
 from torch import Tensor
 
-from .launch import Kernel, crop_lanes, empty, inline, pad_lanes
+from .launch import Kernel, inline
 from .log_sums import (
     LOWEST_KEY,
     MOMENTS,
@@ -30,6 +30,7 @@ from .log_sums import (
     summarise,
     token,
 )
+from .memory import crop_lanes, empty, empty_like, pad_lanes
 from .simd import LANES, Doubles, Floats, Vec, exp, full, load, maximum, store, to_double, to_single, where_greater
 
 CHUNKS = (128, 64, 32, 16, 8)
@@ -207,7 +208,7 @@ def forward(w: Tensor, u: Tensor, k: Tensor, v: Tensor) -> Tensor:
     w, u, k, v = map(pad_lanes, (w, u, k, v))
     B, T, C = v.shape
     L, chunks, mild = _plan(w, u, T)
-    sums, y = empty(B * chunks, 2 * 3 * C, dtype=torch.float64), empty(B, T, C)
+    sums, y = empty(B * chunks, 2 * 3 * C, dtype=torch.float64), empty_like(v)
     _summarise(B * chunks, L * SUM, w, k, v, sums, T, C, L, mild)
     _chain(B * 2 * C // LANES, 0, sums, chunks, C, SUM)
     _replay(B * chunks, 2 * L * SUM, w, u, k, v, sums, y, T, C, L, mild)
@@ -225,7 +226,7 @@ def backward(w: Tensor, u: Tensor, k: Tensor, v: Tensor, gy: Tensor) -> tuple[Te
     tasks = B * chunks
     moments, sums = (empty(tasks, 2 * fields * C, dtype=torch.float64) for fields in (5, 3))
     tokens, scales, partial = empty(B, T, 3 * C), empty(tasks, 2, C), empty(tasks, 2, C)
-    gk, gv = empty(B, T, C), empty(B, T, C)
+    gk, gv = empty_like(v), empty_like(v)
     _summarise_moments(tasks, L * SUM, w, k, v, moments, T, C, L)
     _chain(B * 2 * C // LANES, 0, moments, chunks, C, MOMENTS)
     _replay_moments(tasks, L * (SUM + MOMENTS), w, u, k, v, gy, moments, tokens, sums, scales, partial, T, C, L, mild)

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from . import shift
-from .launch import Kernel, empty, subroutine
+from .launch import Kernel, subroutine
+from .memory import empty_like
 from .shift import finish_mixes_backward, locate, mix, mix_backward, patch_size, prepare_mixes, read, write
 from .simd import LANES, Floats, load, maximum, store
 from .tile import TILE, accumulate, linear, linear_backward, partial_sums, share, sigmoid, task_count, transposed
@@ -95,7 +96,7 @@ def _backward(
 def forward(residual: Tensor, scale: Tensor, x: Tensor, kernel: Tensor, mu: Tensor, *weights: Tensor) -> list[Tensor]:
     _, H, W, C = x.shape
     K, D, tiles = kernel.shape[-1], len(weights[0]), shift.tile_count(x)
-    tasks, y = task_count(tiles), empty(*x.shape)
+    tasks, y = task_count(tiles), empty_like(x)
     tensors = residual, scale, x, shift.taps_of(kernel), mu, *map(transposed, weights), y
     _forward(tasks, TILE * (2 * C + D) + patch_size(K, C), *tensors, K, H, W, C, D, tiles, tasks)
     return [y]
@@ -105,7 +106,7 @@ def backward(inputs: Sequence[Tensor], gradients: Sequence[Tensor], needed: Sequ
     scale, x, kernel, mu, *weights = inputs
     _, H, W, C = x.shape
     K, D, tiles = kernel.shape[-1], len(weights[0]), shift.tile_count(x)
-    tasks, gx, gs = task_count(tiles, 1), empty(*x.shape), empty(*x.shape)
+    tasks, gx, gs = task_count(tiles, 1), empty_like(x), empty_like(x)
     sums = partial_sums(tasks, scale, mu, *weights)
     tensors = scale, x, shift.taps_of(kernel), mu, *weights, *map(transposed, weights), *gradients, gx, gs, *sums
     _backward(tasks, TILE * (5 * C + 2 * D) + patch_size(K, C), *tensors, K, H, W, C, D, tiles, tasks)

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from .launch import Kernel, empty
+from .launch import Kernel
+from .memory import empty_like
 from .simd import LANES, Floats, load, store
 from .tile import TILE, linear, linear_backward, partial_sums, run_count, share, sigmoid, task_count, transposed
 
@@ -48,7 +49,7 @@ def _backward(
 
 def forward(residual: Tensor, scale: Tensor, r: Tensor, v: Tensor, weight: Tensor) -> list[Tensor]:
     (pixels, tiles), C = run_count(r), r.shape[-1]
-    tasks, y = task_count(tiles), empty(*r.shape)
+    tasks, y = task_count(tiles), empty_like(r)
     _forward(tasks, 2 * TILE * C, residual, scale, r, v, transposed(weight), y, pixels, C, tiles, tasks)
     return [y]
 
@@ -57,7 +58,7 @@ def backward(inputs: Sequence[Tensor], gradients: Sequence[Tensor], needed: Sequ
     """Takes scale ⊙ W for one matrix, whose gradient gives both of theirs with no second forward product."""
     scale, r, v, weight = inputs
     (pixels, tiles), C = run_count(r), r.shape[-1]
-    tasks, gr, gv = task_count(tiles, 1), empty(*r.shape), empty(*r.shape)
+    tasks, gr, gv = task_count(tiles, 1), empty_like(r), empty_like(r)
     (parts,) = partial_sums(tasks, weight)
     _backward(tasks, 3 * TILE * C, r, v, scale[:, None] * weight, *gradients, gr, gv, parts, pixels, C, tiles, tasks)
     g_product = parts.sum(0)

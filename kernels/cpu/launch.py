@@ -7,7 +7,6 @@ import ctypes
 import functools
 import hashlib
 import inspect
-import mmap
 import os
 import sys
 import threading
@@ -33,12 +32,10 @@ _DTYPES = {"int": None, "Constant": None, "Floats": torch.float32, "Doubles": to
 _MAX_ARGUMENTS = 28
 # The 64-bit words of a job, which the kernel's arguments follow.
 _KERNEL, _TASKS, _SCRATCH, _SCRATCH_BYTES, _NEXT_TASK, _NEXT_THREAD, _ARGUMENTS = range(7)
-_HUGE_PAGE = 2 << 20
 _CPU = torch.device("cpu")
 
 # Symbols are looked up through torch's extension module, which finds the very OpenMP runtime that torch uses.
-_torch_libraries = ctypes.CDLL(torch._C.__file__)
-_openmp = getattr(_torch_libraries, "GOMP_parallel", None)
+_openmp = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
 
 
 def _leave_openmp() -> None:
@@ -180,23 +177,3 @@ def _run(job: array, threads: int) -> None:
     finally:  # even after Ctrl-C, the tensors must outlive the threads that write to them
         for thread in filter(threading.Thread.is_alive, others):
             thread.join()
-
-
-def empty(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-    """`torch.empty`, on huge pages where Linux grants them: faulting in 4 KiB pages costs more than most kernels."""
-    tensor = torch.empty(size=shape, dtype=dtype, device=_CPU)
-    if tensor.nbytes >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        start = tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
-        _torch_libraries.madvise(ctypes.c_void_p(start), ctypes.c_size_t(tensor.nbytes), mmap.MADV_HUGEPAGE)
-    return tensor
-
-
-def pad_lanes(tensor: torch.Tensor) -> torch.Tensor:
-    """Pads the last axis with zeros to whole vectors."""
-    missing = -tensor.shape[-1] % LANES
-    return torch.nn.functional.pad(tensor, (0, missing)) if missing else tensor
-
-
-def crop_lanes(tensor: torch.Tensor, size: int) -> torch.Tensor:
-    """Undoes `pad_lanes`."""
-    return tensor if tensor.shape[-1] == size else tensor[..., :size].clone(memory_format=torch.contiguous_format)

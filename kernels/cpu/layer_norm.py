@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from .launch import Kernel, empty, subroutine
+from .launch import Kernel, subroutine
+from .memory import empty_like
 from .simd import LANES, Floats, full, load, spread, sqrt, store, sum_lanes
 from .tile import TILE, accumulate, partial_sums, run_count, share, task_count
 
@@ -85,7 +86,7 @@ def _backward(
 
 def forward(x: Tensor, weight: Tensor, bias: Tensor) -> list[Tensor]:
     (pixels, tiles), C = run_count(x), x.shape[-1]
-    tasks, y = task_count(tiles), empty(*x.shape)
+    tasks, y = task_count(tiles), empty_like(x)
     _forward(tasks, TILE * C + STATISTICS, x, weight, bias, y, pixels, C, tiles, tasks)
     return [y]
 
@@ -93,7 +94,7 @@ def forward(x: Tensor, weight: Tensor, bias: Tensor) -> list[Tensor]:
 def backward(inputs: Sequence[Tensor], gradients: Sequence[Tensor], needed: Sequence[bool]) -> list[Tensor]:
     x, weight, bias = inputs
     (pixels, tiles), C = run_count(x), x.shape[-1]
-    tasks, gx = task_count(tiles, 1), empty(*x.shape)
+    tasks, gx = task_count(tiles, 1), empty_like(x)
     sums = partial_sums(tasks, weight, bias)
     _backward(tasks, TILE * C + STATISTICS, x, weight, *gradients, gx, *sums, pixels, C, tiles, tasks)
     return [gx, *(part.sum(0) for part in sums)]

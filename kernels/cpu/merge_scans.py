@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from .launch import Kernel, empty, inline, subroutine
+from .launch import Kernel, inline, subroutine
 from .layer_norm import STATISTICS, standardise, standardise_backward
+from .memory import empty_like
 from .simd import LANES, Floats, Vec, load, store
 from .tile import TILE, accumulate, partial_sums, run_count, share, sigmoid, task_count
 
@@ -85,7 +86,7 @@ def _scale_backward(gx: Floats, g_scale: Floats, g: Vec, x: Floats, scale: Float
 
 def forward(residual: Tensor, *inputs: Tensor) -> list[Tensor]:
     (pixels, tiles), C = run_count(residual), residual.shape[-1]
-    tasks, y = task_count(tiles), empty(*residual.shape)
+    tasks, y = task_count(tiles), empty_like(residual)
     _forward(tasks, TILE * C + STATISTICS, residual, *inputs, y, pixels, C, tiles, tasks)
     return [y]
 
@@ -93,7 +94,7 @@ def forward(residual: Tensor, *inputs: Tensor) -> list[Tensor]:
 def backward(inputs: Sequence[Tensor], gradients: Sequence[Tensor], needed: Sequence[bool]) -> list[Tensor]:
     *maps, vectors = inputs
     (pixels, tiles), C = run_count(maps[0]), vectors.shape[-1]
-    tasks, g_maps = task_count(tiles, 1), [empty(*x.shape) for x in maps]
+    tasks, g_maps = task_count(tiles, 1), [empty_like(x) for x in maps]
     (parts,) = partial_sums(tasks, vectors)
     _backward(tasks, 2 * TILE * C + STATISTICS, *inputs, *gradients, *g_maps, parts, pixels, C, tiles, tasks)
     return [*g_maps, parts.sum(0)]

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from . import shift
-from .launch import Kernel, empty
+from .launch import Kernel
+from .memory import empty_like
 from .shift import finish_mixes_backward, locate, mix, mix_backward, patch_size, prepare_mixes, read, whole, write
 from .simd import LANES, Floats, load
 from .tile import TILE, accumulate, linear, linear_backward, linear_into, partial_sums, share, task_count, transposed
@@ -20,10 +21,10 @@ def _forward(
     modulated: int, P: int, K: int, H: int, W: int, C: int, tiles: int, tasks: int,
 ) -> None:  # fmt: skip
     size = TILE * C
-    slope, mixed, y, patch = base + size, base + 2 * size, base + 3 * size, base + 2 * size
+    slope, mixed, y = base + size, base + 2 * size, base + 3 * size
     for tile in share(task, tasks, tiles):
         place = locate(tile, H, W, C)
-        prepare_mixes(base, slope, patch, x, taps, K, modulation, modulated, place)
+        prepare_mixes(base, slope, mixed, x, taps, K, modulation, modulated, place)
         for p in range(P):
             mix(mixed, base, slope, mu + p * C, C)
             target = (y0, y1, y2, y3, y4)[p]
@@ -64,13 +65,13 @@ def _backward(
 
 
 def _five(maps: Sequence[Tensor]) -> list[Tensor]:
-    return [*maps, *maps[:1] * (5 - len(maps))]
+    return [*maps, *[maps[0]] * (5 - len(maps))]
 
 
 def forward(x: Tensor, kernel: Tensor, mu: Tensor, weights: Tensor, modulation: Tensor) -> list[Tensor]:
     _, H, W, C = x.shape
     P, K, tiles = len(mu), kernel.shape[-1], shift.tile_count(x)
-    tasks, outputs = task_count(tiles), [empty(*x.shape) for _ in range(P)]
+    tasks, outputs = task_count(tiles), [empty_like(x) for _ in range(P)]
     tensors = x, shift.taps_of(kernel), mu, transposed(weights), modulation, *_five(outputs)
     _forward(tasks, 3 * TILE * C + patch_size(K, C), *tensors, len(modulation), P, K, H, W, C, tiles, tasks)
     return outputs
@@ -80,7 +81,7 @@ def backward(inputs: Sequence[Tensor], gradients: Sequence[Tensor], needed: Sequ
     x, kernel, mu, weights, modulation = inputs
     _, H, W, C = x.shape
     P, K, tiles = len(mu), kernel.shape[-1], shift.tile_count(x)
-    tasks, gx, gs = task_count(tiles, 1), empty(*x.shape), empty(*x.shape)
+    tasks, gx, gs = task_count(tiles, 1), empty_like(x), empty_like(x)
     sums = partial_sums(tasks, mu, weights, modulation)
     tensors = x, shift.taps_of(kernel), mu, weights, modulation, *_five(gradients), gx, gs, *sums
     _backward(tasks, 5 * TILE * C + patch_size(K, C), *tensors, len(modulation), P, K, H, W, C, tiles, tasks)

@@ -11,7 +11,8 @@ import math
 import torch
 from torch import Tensor
 
-from .launch import Constant, Kernel, crop_lanes, empty, inline, pad_lanes
+from .launch import Constant, Kernel, inline
+from .memory import crop_lanes, empty_like, pad_lanes
 from .simd import (
     LANES,
     Floats,
@@ -258,7 +259,7 @@ def _entering_states(a: Tensor, b: Tensor, w: Tensor, width: int, adjoint: bool)
 def _scan(r: Tensor, k: Tensor, v: Tensor, w: Tensor, u: Tensor, width: int) -> Tensor:
     _, T, H, N = r.shape
     _, channels, tasks = _plan(r)
-    y = empty(*r.shape)
+    y = empty_like(r)
     _replay(tasks, channels, r, k, v, w, u, _entering_states(k, v, w, width, False), y, T, H * N, N, width)
     return y
 
@@ -267,7 +268,7 @@ def _scan_backward(r: Tensor, k: Tensor, v: Tensor, w: Tensor, u: Tensor, gy: Te
     B, T, H, N = r.shape
     chunks, channels, tasks = _plan(r)
     states, adjoints = _entering_states(k, v, w, width, False), _entering_states(r, gy, w, width, True)
-    gradients, gu = [empty(*r.shape) for _ in range(4)], r.new_zeros(B * chunks, H, N)
+    gradients, gu = [empty_like(r) for _ in range(4)], r.new_zeros(B * chunks, H, N)
     scratch = N + (SPAN + 2 + min(T, CHUNK) // SPAN) * channels * N
     boundaries = states.mT.contiguous(), adjoints, adjoints.mT.contiguous()
     _replay_backward(tasks, scratch, r, k, v, w, u, gy, *boundaries, *gradients, gu, T, H * N, N, width)
