@@ -14,7 +14,9 @@ _IMPORT_PLUGIN = """\
 import importlib.util
 
 if importlib.util.find_spec("crwkv_sr") is not None:
-    import crwkv_sr  # noqa: F401
+    from crwkv_sr.registration import register
+
+    register()  # an arch file may have imported the plugin already, too early for all but its networks
 """
 
 

@@ -2,6 +2,7 @@
 
 import importlib.util
 import sys
+import warnings
 from typing import Any
 
 from . import repairs
@@ -22,6 +23,8 @@ def register() -> None:
             _register()
     except Exception as error:  # a fork with no registry, or a broken install, must not take inference down with it
         _obstacle = f"it cannot be used: {type(error).__name__}: {error}"
+        if not (isinstance(error, ImportError) and str(error.name).startswith("basicsr")):  # not just a fork
+            warnings.warn(f"crwkv_sr is not registered with BasicSR, as {_obstacle}", stacklevel=2)
 
 
 def require_basicsr() -> None:

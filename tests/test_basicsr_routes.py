@@ -15,7 +15,7 @@ from basicsr.utils import registry
 from runs import CRWKV, OMNI, PAIRS, PATCHES, TEST, assert_identical, photo, refusal, weights, write_options
 
 import crwkv_sr
-from crwkv_sr import registration
+from crwkv_sr import registration, repairs
 from crwkv_sr.cli import main
 from crwkv_sr.errors import InputError
 
@@ -62,6 +62,18 @@ def test_everything_is_registered_and_the_hosts_names_stay(monkeypatch):
     registration.register()
     registration.require_basicsr()
     assert registry.LOSS_REGISTRY.get("PSNRLoss") is torch.nn.MSELoss
+
+
+def test_a_python_without_distutils_is_mended(monkeypatch):
+    for name in ("distutils", "distutils.version"):
+        monkeypatch.setitem(sys.modules, name, None)  # so that what was there comes back afterwards
+        del sys.modules[name]
+    monkeypatch.setattr("importlib.util.find_spec", lambda _: None)
+    repairs.mend_imports()
+    from distutils.version import LooseVersion
+
+    assert "distutils" not in sys.modules
+    assert LooseVersion("0.29.1+cu130") >= LooseVersion("0.9.0")
 
 
 @pytest.mark.parametrize(("network", "scale"), [(OMNI, 2), (CRWKV, 1)], ids=["OmniRWKVSR", "CRWKV"])
@@ -124,8 +136,8 @@ def checkout():
 
 def shrunk(recipe):
     """A shipped recipe with tiny data and a tiny network. Only values change."""
-    text = re.sub(r"dataroot_lq: datasets/[\w/.]+", "dataroot_lq: noisy", recipe.read_text())
-    opt = yaml.safe_load(re.sub(r"datasets/[\w/.]+", "gt", text))
+    text = re.sub(r"dataroot_lq: datasets/[\w/.-]+", "dataroot_lq: noisy", recipe.read_text())
+    opt = yaml.safe_load(re.sub(r"datasets/[\w/.-]+", "gt", text))
     if "train" in opt:
         tiny = OMNI if opt["network_g"]["type"] == "OmniRWKVSR" else CRWKV | {"num_fmix_blocks": [0, 0, 0, 1]}
         opt["network_g"] |= {key: value for key, value in tiny.items() if key != "upscale"}
@@ -134,7 +146,7 @@ def shrunk(recipe):
             "batch_size_per_gpu": 2,
             "num_worker_per_gpu": 0,
         }
-        opt["train"] |= {"total_iter": 2, "compile": False}
+        opt["train"] |= {"total_iter": 2, "compile": False, "cuda_graph": False}
         opt["path"]["pretrain_network_g"] = None
     else:
         name = f"x{opt['scale']}.pth"
@@ -148,6 +160,7 @@ def shrunk(recipe):
 def test_link_lets_unmodified_scripts_run_every_shipped_recipe(checkout):
     shutil.copytree("gt", "noisy")
     recipes = [shrunk(recipe) for recipe in sorted(REPOSITORY.glob("options/*/*.yml"))]
+    (checkout / "basicsr/archs/mine_arch.py").write_text("from crwkv_sr.archs import CRWKV\n")  # an early import
     assert main(["link", str(checkout)]) == main(["link", str(checkout / "basicsr")]) == 0
     code = f"""
 import runpy, sys
@@ -165,7 +178,12 @@ for kind, file, _ in {recipes!r}:
 def test_a_link_is_harmless_without_the_plugin_and_leaves_no_trace(checkout, capsys):
     before = sorted(checkout.rglob("*.py"))
     assert main(["link", str(checkout)]) == 0
-    code = "import sys; sys.modules['crwkv_sr'] = None; import basicsr; print(*basicsr.utils.registry.MODEL_REGISTRY.keys())"
+    code = """
+import sys
+sys.modules["crwkv_sr"] = None
+import basicsr
+print(*basicsr.models.MODEL_REGISTRY.keys())
+"""
     models = python(code, checkout).split()
     assert "SRModel" in models and "RestorationModel" not in models
     assert main(["link", str(checkout), "--remove"]) == 0

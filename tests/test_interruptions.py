@@ -20,7 +20,7 @@ from crwkv_sr.models import RestorationModel
 RUN = {"datasets__train__num_worker_per_gpu": 2, "train__total_iter": 12, "train__mixup": 1.2}
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 CONTEXT = multiprocessing.get_context("forkserver")  # spares each process the imports
-CONTEXT.set_forkserver_preload(["crwkv_sr.training.loop", "pytest"])
+CONTEXT.set_forkserver_preload(["crwkv_sr.training.loop", "pytest", "torch.utils.tensorboard"])
 
 pytestmark = pytest.mark.usefixtures("workspace")
 
@@ -71,12 +71,12 @@ def kill_in_save(count):
     os.fsync = fsync
 
 
-def fill_disk_at(iteration):
+def fill_disk_at(iteration, room):
     step = RestorationModel.optimize_parameters
 
     def filling(model, current):
         if current == iteration:
-            resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))  # a checkpoint fits, a state does not
+            resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
         step(model, current)
 
     RestorationModel.optimize_parameters = filling
@@ -130,7 +130,9 @@ def test_kills_in_steps_and_in_saves_lose_nothing(unbroken):
 
 
 def test_a_full_disk_is_an_error_that_loses_nothing(unbroken):
-    assert finish(start(fill_disk_at, 8)) == 1
+    write_options(logger__use_tb_logger=True, **RUN)
+    assert finish(start(fill_disk_at, 5, 0)) == 1
+    assert finish(start(fill_disk_at, 8, 20_000)) == 1  # room for a checkpoint but not for a state
     assert saved() == [4]
     assert finish(start()) == 0
     assert_identical(weights(), unbroken)

@@ -133,6 +133,13 @@ def test_a_stock_file_runs_without_a_gpu(monkeypatch, capsys):
     assert_identical(weights(), weights("ours"))
 
 
+def test_a_real_esrgan_model_runs_on_the_cpu():
+    plain = {"model_type": "RealESRNetModel", "high_order_degradation": False}
+    size = {"datasets__train__gt_size": 32, "train__total_iter": 2, "val__val_freq": 2}
+    assert train(**plain, **size) == train(name="ours", **size) == 0  # without its degradations, it is SRModel
+    torch.testing.assert_close(weights()["params"], weights("ours")["params"])
+
+
 def test_check_writes_nothing(capsys):
     Path("gt/Thumbs.db").write_bytes(b"stray")
     assert main(["check", "-opt", write_options()]) == 0

@@ -8,6 +8,11 @@ from torch import nn
 from torch.optim import Optimizer
 
 from .muon import Muon
+from .rules import REQUIRED, Rule, is_number
+
+_PAIR = Rule(
+    "a list of two numbers", lambda v: isinstance(v, list | tuple) and len(v) == 2 and all(map(is_number, v)), REQUIRED
+)
 
 # LBFGS needs a closure and SparseAdam sparse gradients. Torch's own Muon takes nothing but matrices.
 OPTIMIZERS: dict[str, Any] = {
@@ -20,7 +25,7 @@ OPTIMIZERS: dict[str, Any] = {
 def build_optimizer(name: str, params: list[Any], names: dict[nn.Parameter, str], **settings: Any) -> Optimizer:
     """`params` are parameters or torch's groups of them, and `names` gives each its name in the network."""
     if "betas" in settings:
-        settings["betas"] = tuple(map(float, settings["betas"]))  # torch refuses [0, 0.99]
+        settings["betas"] = tuple(map(float, _PAIR.apply(settings["betas"], "betas")))  # torch refuses [0, 0.99]
     if name == "Muon":
         return Muon([(names[p], p) for p in params], **settings)
     if name in ("Adam", "AdamW") and "foreach" not in settings:

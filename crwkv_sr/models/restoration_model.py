@@ -69,6 +69,7 @@ class RestorationModel(ScoringModel):
             self.net_g_ema.load_state_dict(net.state_dict())
             if path["resume_state"] is not None and path["pretrain_network_g"] is not None:
                 self.load_network(self.net_g_ema, path["pretrain_network_g"], True, "params_ema")
+            self.ema_pair: tuple[list[Tensor], list[Tensor]]
             self.ema_pair = list(self.net_g_ema.parameters()), list(net.parameters())
             self.buffer_owners = [
                 pair for pair in zip(self.net_g_ema.modules(), net.modules(), strict=True) if pair[1]._buffers

@@ -38,7 +38,8 @@ class Rule:
                 raise InputError(f"{where} is missing: it must be {self.expects}")
             return copy.copy(self.default)
         if not self.accepts(value):
-            raise InputError(f"{where} must be {self.expects}, not {value!r}")
+            found = f"the text {value!r}" if isinstance(value, str) else repr(value)
+            raise InputError(f"{where} must be {self.expects}, not {found}")
         return self.convert(value)
 
 
@@ -116,14 +117,12 @@ def check_call(
     """
     if "type" not in values:
         raise InputError(f"{where}type is missing, or {where[:-1]} is misspelt")
-    target = look_up(values["type"], f"{where}type", known)
+    target: Any = look_up(values["type"], f"{where}type", known)
     parameters = inspect.signature(target).parameters
     named = {key: p for key, p in parameters.items() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
-    if len(named) < len(parameters) and inspect.isclass(target):
+    if len(named) < len(parameters) and hasattr(target, "__mro__"):
         others = [*others, *keys_read_by(target)]
-        others += [
-            key for base in target.__mro__ for key in inspect.signature(vars(base).get("__init__", id)).parameters
-        ]
+        others += [key for base in target.__mro__[:-1] for key in inspect.signature(base).parameters]
     check_section(values, where, {}, {"type", *named, *others} - {*given, "self", "args", "kwargs"})
     for key, parameter in named.items():
         if key not in values and key not in given and parameter.default is parameter.empty:
@@ -160,6 +159,6 @@ def blamed_on(where: str) -> Iterator[None]:
     """Report a constructor's complaint about its arguments as a fault in the section that gave them."""
     try:
         yield
-    except (ValueError, TypeError, LookupError, AssertionError, NotImplementedError, OSError) as error:
+    except (ValueError, TypeError, LookupError, AssertionError, RuntimeError, OSError) as error:
         reason = f"{error} is missing" if isinstance(error, KeyError) else error
         raise InputError(f"{where}: {reason}") from error

@@ -3,16 +3,16 @@
 import time
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 import torch
-from basicsr.utils import init_tb_logger, init_wandb_logger
+from basicsr.utils import init_wandb_logger
 from torch.utils.data import DataLoader
 
 from ..errors import InputError
 from ..models.checkpoints import logger
 from ..models.rules import Options
 from . import outputs
+from .board import Board
 from .loader import loading, plan_batches, seed_step
 from .preflight import Run, prepared
 from .processes import StopRequest, from_first
@@ -25,12 +25,11 @@ def train(opt: Options, *, launcher: str = "none", auto_resume: bool = False) ->
         run = stack.enter_context(prepared(opt, launcher=launcher, auto_resume=auto_resume))
         opt, board = run.opt, None
         if opt["rank"] == 0:
-            stack.enter_context(outputs.claimed(Path(opt["path"]["experiments_root"])))
-            _open_folder(run)
+            _open_folder(run, stack)
             if opt["logger"]["wandb"]["project"]:
                 init_wandb_logger(opt)
             if opt["logger"]["use_tb_logger"]:
-                board = stack.enter_context(init_tb_logger(str(outputs.board_folder(opt))))
+                board = stack.enter_context(Board(outputs.board_folder(opt), run.done))
         from_first(None)  # no process writes before the folder is ready
         torch.backends.cudnn.benchmark = True
         _loop(run, board)
@@ -40,15 +39,15 @@ def train(opt: Options, *, launcher: str = "none", auto_resume: bool = False) ->
         return latest
 
 
-def _open_folder(run: Run) -> None:
+def _open_folder(run: Run, stack: ExitStack) -> None:
     path = run.opt["path"]
     folder = Path(path["experiments_root"])
-    if path["resume_state"] and Path(path["resume_state"]).resolve().parents[1] == folder.resolve():
+    in_place = path["resume_state"] and Path(path["resume_state"]).resolve().parents[1] == folder.resolve()
+    stack.enter_context(outputs.claimed(folder, afresh=not in_place))
+    if in_place:
         outputs.rewind(folder, run.done)
     else:
-        outputs.start_afresh(folder)
-        if run.opt["logger"]["use_tb_logger"]:
-            outputs.start_afresh(outputs.board_folder(run.opt))
+        outputs.archive(outputs.board_folder(run.opt))
     run.log.begin(run.opt)
     if run.done:
         logger.info(f"Resuming after iteration {run.done}, from {path['resume_state']}")
@@ -56,7 +55,7 @@ def _open_folder(run: Run) -> None:
         logger.info(f"Using one of {torch.cuda.device_count()} GPUs; start with torchrun to use more.")
 
 
-def _loop(run: Run, board: Any) -> None:
+def _loop(run: Run, board: Board | None) -> None:
     opt, model = run.opt, run.model
     total, frequencies = opt["train"]["total_iter"], opt["logger"]
     batches = plan_batches(run.datasets["train"], opt, range(run.done + 1, total + 1))
@@ -96,7 +95,7 @@ def _loop(run: Run, board: Any) -> None:
                 raise SystemExit(128 + signal)
 
 
-def _validate(run: Run, iteration: int, board: Any) -> None:
+def _validate(run: Run, iteration: int, board: Board | None) -> None:
     for key, dataset in run.datasets.items():
         if key != "train":
             run.model.validation(DataLoader(dataset), iteration, board, run.opt["val"]["save_img"])

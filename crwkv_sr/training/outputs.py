@@ -10,6 +10,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from basicsr.utils import get_time_str
 from basicsr.utils.logger import initialized_logger
@@ -79,26 +80,33 @@ def board_folder(opt: Options) -> Path:
 
 
 @contextmanager
-def claimed(folder: Path) -> Iterator[None]:
-    """Keep a second run of the same name out. The system frees the lock however this process ends."""
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with folder.with_name(f".{folder.name}.lock").open("ab") as file:
-        try:
-            if sys.platform != "win32":
-                os.lockf(file.fileno(), os.F_TLOCK, 0)
-        except OSError as error:
-            if error.errno in (errno.EACCES, errno.EAGAIN):  # any other: a file system without locks
-                raise InputError(f"{folder} is in use by a run that is still going; choose another name") from error
+def claimed(folder: Path, *, afresh: bool) -> Iterator[None]:
+    """Hold a run's folder, which keeps out a second run of the same name."""
+    if afresh and folder.exists():
+        _lock(folder).close()
+        archive(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    with _lock(folder):
         yield
 
 
-def start_afresh(folder: Path) -> None:
-    """Rename an earlier run's folder, as BasicSR does."""
-    if folder.exists() and any(folder.iterdir()):
-        archive = _unused(f"{folder}_archived")
-        folder.rename(archive)
-        logger.info(f"An earlier {folder.name} is now {archive}")
-    folder.mkdir(parents=True, exist_ok=True)
+def _lock(folder: Path) -> BinaryIO:
+    """The system frees the lock when the file is closed, however this process ends."""
+    file = (folder / ".lock").open("ab")
+    try:
+        if sys.platform != "win32":
+            os.lockf(file.fileno(), os.F_TLOCK, 0)
+    except OSError as error:
+        if error.errno in (errno.EACCES, errno.EAGAIN):  # any other: a file system without locks
+            file.close()
+            raise InputError(f"{folder} is in use by a run that is still going; choose another name") from error
+    return file
+
+
+def archive(folder: Path) -> None:
+    """Rename an earlier run's folder, if there is one, as BasicSR does."""
+    if folder.exists():
+        logger.info(f"An earlier {folder.name} is now {folder.rename(_unused(f'{folder}_archived'))}")
 
 
 def rewind(folder: Path, iteration: int) -> None:

@@ -4,19 +4,19 @@ import logging
 import math
 import sys
 import time
-from typing import Any
 
 from tqdm import tqdm
 
 from ..errors import InputError
 from ..models.checkpoints import logger
+from .board import Board
 from .preflight import Run
 
 
 class Progress:
     """The bar, and every `print_freq` iterations the mean losses for the log and TensorBoard."""
 
-    def __init__(self, run: Run, board: Any) -> None:
+    def __init__(self, run: Run, board: Board | None) -> None:
         self.model, self.board, self.frequency = run.model, board, run.opt["logger"]["print_freq"]
         self.bar = tqdm(
             initial=run.done,

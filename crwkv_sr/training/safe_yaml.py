@@ -38,7 +38,9 @@ def parse(source: bytes | str, origin: str, key: str = "") -> Any:
         return None if root is None else loader.construct_document(_expand(root, key, 0, iter(range(MAX_VALUES))))
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{origin}{line}: {error.problem}") from error
+        pasted = isinstance(source, bytes) and "\N{NO-BREAK SPACE}".encode() in source
+        hint = " (the file has no-break spaces, as text copied from a web page does)" if pasted else ""
+        raise InputError(f"{origin}{line}: {error.problem}{hint}") from error
     except yaml.YAMLError as error:
         raise InputError(f"{origin}: not UTF-8 text: {' '.join(str(error).split())}") from error
     except RecursionError as error:

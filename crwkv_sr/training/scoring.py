@@ -3,6 +3,7 @@
 import csv
 import io
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -36,10 +37,10 @@ class Row:
 
 def test(opt: Options, *, launcher: str = "none") -> list[Row]:
     """Score every set, print the table and write scores.csv in the results folder."""
-    with prepared(opt, launcher=launcher) as run:
+    with prepared(opt, launcher=launcher) as run, ExitStack() as stack:
         opt, folder = run.opt, Path(run.opt["path"]["results_root"])
         if opt["rank"] == 0:
-            outputs.start_afresh(folder)
+            stack.enter_context(outputs.claimed(folder, afresh=True))
             run.log.begin(opt)
         from_first(None)  # no process writes before the folder is ready
         rows = [row for dataset in run.datasets.values() for row in _score(run, dataset)]
