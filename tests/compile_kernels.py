@@ -4,8 +4,10 @@ Run as a program, outside Triton's interpreter: `python tests/compile_kernels.py
 runs on meta tensors, so what is compiled is exactly what they would launch.
 """
 
+import json
 import re
 import subprocess
+import sys
 import tempfile
 
 import torch
@@ -96,3 +98,24 @@ def launch_depthwise(size, dtype):
     x = meta(1, 48, 48, 96, dtype=dtype)
     depthwise.forward(x, meta(96, size, size))
     depthwise.kernel_gradient(x, x, size)
+
+
+def launch_everything():
+    """Every tile, chunk length, level of the scan and direction; the types and head sizes are dealt among them."""
+    float32, bfloat16, float16 = torch.float32, torch.bfloat16, torch.float16
+    launch_bi_wkv(1, 2**20, 48, float32)
+    launch_bi_wkv(4, 1, 1, bfloat16)
+    launch_wkv6(1, 2**20, 16, float32, bidirectional=True)
+    launch_wkv6(16, 2304, 16, bfloat16, bidirectional=True)
+    launch_wkv6(1, 2304, 5, float16, bidirectional=False)
+    launch_wkv6(1, 2304, 32, float32, bidirectional=False)
+    launch_wkv6(1, 2304, 64, float32, bidirectional=False)
+    for size, dtype in ((3, float16), (5, float32), (7, bfloat16)):
+        launch_depthwise(size, dtype)
+
+
+if __name__ == "__main__":
+    compiled = compile_instead_of_launching(sys.argv[1])
+    launch_everything()
+    for one in compiled.values():
+        print(json.dumps(report(one)))

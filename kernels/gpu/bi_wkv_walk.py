@@ -40,7 +40,7 @@ def at_step(pointer: tl.tensor, span: tl.tuple, step: int) -> tl.tensor:
 @triton.jit
 def read(pointer: tl.tensor, span: tl.tuple, start: int, STEPS: tl.constexpr, OTHER: tl.constexpr) -> tl.tuple:
     """Several steps at once, so that their loads are in flight together."""
-    values = ()
+    values: tl.tuple = ()
     for j in tl.static_range(STEPS):
         values += (tl.load(at_step(pointer, span, start + j), start + j < span[1], OTHER).to(tl.float32),)
     return values

@@ -24,11 +24,20 @@ def _locate(lanes: int, H: int, W: int, C: tl.constexpr, band: int, BLOCK: tl.co
 
 
 @triton.jit
+def _zeros(COUNT: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
+    zeros: tl.tuple = ()
+    for _ in tl.static_range(COUNT):
+        zeros += (tl.zeros([BLOCK], tl.float32),)
+    return zeros
+
+
+@triton.jit
 def _read_row(
     X: tl.tensor, row: tl.tensor, column: tl.tensor, height: tl.tensor, W: int, C: tl.constexpr, K: tl.constexpr
 ) -> tl.tuple:
     """The K pixels around a lane's column. A row is read one step before it is used, to hide the wait."""
-    X, live, pixels = X + row * (W.to(tl.int64) * C), (row >= 0) & (row < height), ()
+    X, live = X + row * (tl.cast(W, tl.int64) * C), (row >= 0) & (row < height)
+    pixels: tl.tuple = ()
     for dx in tl.static_range(-(K // 2), K // 2 + 1):
         pixels += (tl.load(X + dx * C, live & (column + dx >= 0) & (column + dx < W), 0.0),)
     return pixels
@@ -41,16 +50,15 @@ def _correlate_kernel(
 ) -> None:  # fmt: skip
     """`kernel` is [K·K, C]. sums[i] gathers the result i rows below the next one to be complete."""
     _, channel, column, origin, top, height = _locate(lanes, H, W, C, band, BLOCK)
-    weights, sums, pitch = (), (), W.to(tl.int64) * C
+    pitch, sums = tl.cast(W, tl.int64) * C, _zeros(K, BLOCK)
+    weights: tl.tuple = ()
     for tap in tl.static_range(K * K):
         weights += (tl.load(kernel + channel + tap * C).to(tl.float32),)
-    for _i in tl.static_range(K):
-        sums += (tl.zeros([BLOCK], tl.float32),)
     step, coming = 0, _read_row(X + origin, top - K // 2, column, height, W, C, K)
     while step < band + K - 1:
         row = top + step - K // 2
         pixels, coming = coming, _read_row(X + origin, row + 1, column, height, W, C, K)
-        moved = ()
+        moved: tl.tuple = ()
         for i in tl.static_range(K):
             total = sums[i + 1] if i + 1 < K else tl.zeros([BLOCK], tl.float32)
             for dx in tl.static_range(K):
@@ -68,11 +76,7 @@ def _weights_kernel(
 ) -> None:  # fmt: skip
     """Each lane's part of the kernel's gradient, [K·K, lanes]. recent[dy] is the gradient dy rows above the newest."""
     lane, _, column, origin, top, height = _locate(lanes, H, W, C, band, BLOCK)
-    sums, recent, pitch = (), (), W.to(tl.int64) * C
-    for _tap in tl.static_range(K * K):
-        sums += (tl.zeros([BLOCK], tl.float32),)
-    for _i in tl.static_range(K):
-        recent += (tl.zeros([BLOCK], tl.float32),)
+    pitch, sums, recent = tl.cast(W, tl.int64) * C, _zeros(K * K, BLOCK), _zeros(K, BLOCK)
     newest = tl.load(G + origin + top * pitch, top < height, 0.0)
     step, coming = 0, _read_row(X + origin, top - K // 2, column, height, W, C, K)
     while step < band + K - 1:
@@ -80,13 +84,13 @@ def _weights_kernel(
         pixels, coming = coming, _read_row(X + origin, row + 1, column, height, W, C, K)
         recent = (newest.to(tl.float32),) + recent[:-1]  # noqa: RUF005 (Triton cannot unpack into a tuple)
         newest = tl.load(G + origin + (top + step + 1) * pitch, (step + 1 < band) & (top + step + 1 < height), 0.0)
-        added = ()
+        added: tl.tuple = ()
         for tap in tl.static_range(K * K):
             added += (sums[tap] + recent[tap // K] * pixels[tap % K].to(tl.float32),)
         sums = added
         step += 1
     for tap in tl.static_range(K * K):
-        tl.store(parts + lane + tap * lanes.to(tl.int64), sums[tap], lane < lanes)
+        tl.store(parts + lane + tap * tl.cast(lanes, tl.int64), sums[tap], lane < lanes)
 
 
 def _sizes(x: Tensor, kind: str) -> tuple[int, ...]:

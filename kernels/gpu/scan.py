@@ -3,7 +3,6 @@
 A lane walks one group of summaries. With several groups, their totals are scanned first, by the same kernels.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -56,7 +55,7 @@ def _log_sum_kernel(
         n, d = tl.load(group_sums + 2 * i, live, 0.0), tl.load(group_sums + 2 * i + 1, live, 0.0)
     done = 0
     while done < tl.minimum(count, GROUP):
-        items = ()
+        items: tl.tuple = ()
         for j in tl.static_range(_AHEAD):
             i, live = at + tl.cast(done + j, tl.int64) * width, done + j < steps
             a = tl.load(scales + i, live, NOTHING)
@@ -97,7 +96,7 @@ def _decayed_sum_kernel(
         state = tl.load(group_states + lane, steps > 0, 0.0)
     done = 0
     while done < tl.minimum(count, GROUP):
-        items = ()
+        items: tl.tuple = ()
         for j in tl.static_range(_AHEAD):
             step, live = tl.cast(done + j, tl.int64), done + j < steps
             chunk_rate = tl.load(rates + rate_at + step * (width // N), live, 0.0).to(tl.float32)
@@ -119,11 +118,11 @@ def _scan(kernel: triton.JITFunction, exponents: Tensor, values: Tensor, width: 
     lanes = rows * groups * width
     launch = kernel[(-(-lanes // BLOCK),)]
     sizes = {"lanes": lanes, "width": width, "count": count, "GROUP": GROUP, "BLOCK": BLOCK, **constants}
-    totals = exponents, values
+    totals = [exponents, values]
     if groups > 1:
-        totals = tuple(torch.empty((rows, groups, *x.shape[2:]), dtype=x.dtype, device=x.device) for x in totals)
+        totals = [x.new_empty((rows, groups, *x.shape[2:])) for x in totals]
         launch(exponents, values, *totals, TOTAL=True, CARRY=False, **sizes)
-        _scan(kernel, *totals, width, **constants)
+        _scan(kernel, totals[0], totals[1], width, **constants)
     launch(exponents, values, *totals, TOTAL=False, CARRY=groups > 1, **sizes)
 
 

@@ -14,7 +14,7 @@ MAX_W = tl.constexpr(3.5)  # a decay of 4e-15 is as good as 0, and a higher rate
 
 @triton.jit
 def locate(
-    pairs: int, T: int, H: int, width: int, reverse: int, L: tl.constexpr, PAIRS: tl.constexpr, BACK: tl.constexpr
+    pairs: int, T: tl.tensor, H: int, width: int, reverse: int, L: tl.constexpr, PAIRS: tl.constexpr, BACK: tl.constexpr
 ) -> tl.tuple:
     """Where each pair's state and adjoint state are stored, its head, its walk, and the token that starts it.
 
