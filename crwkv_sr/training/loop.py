@@ -15,7 +15,7 @@ from . import outputs
 from .board import Board
 from .loader import loading, plan_batches, seed_step
 from .preflight import Run, prepared
-from .processes import StopRequest, from_first
+from .processes import StopRequest, from_first, keep_freed_memory
 from .progress import Progress
 
 
@@ -32,6 +32,8 @@ def train(opt: Options, *, launcher: str = "none", auto_resume: bool = False) ->
                 board = stack.enter_context(Board(outputs.board_folder(opt), run.done))
         from_first(None)  # no process writes before the folder is ready
         torch.backends.cudnn.benchmark = True
+        if run.model.device.type == "cpu":
+            keep_freed_memory()
         _loop(run, board)
         run.model.save(-1, -1)
         latest = Path(opt["path"]["models"], "net_g_latest.pth")

@@ -1,6 +1,8 @@
 """The processes of a run: joining those that torchrun or Slurm started, and stopping together on a signal."""
 
+import ctypes
 import os
+import platform
 import signal
 import threading
 import time
@@ -47,6 +49,15 @@ def joined(opt: Options, launcher: str = "none") -> Iterator[None]:
     finally:
         if joining:
             distributed.destroy_process_group()
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning a step's memory to the system, only to fault it in again in the next step."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, 1 << 30)
+        mallopt(mmap_threshold, 32 << 20)
 
 
 def from_first(value: Any) -> Any:
