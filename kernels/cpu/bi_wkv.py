@@ -1,7 +1,7 @@
 """BiWKV: y_t = Σ_i K(t,i) e^k_i v_i / Σ_i K(t,i) e^k_i, with K(t,i) = e^(-w(|t-i|-1)) and K(t,t) = e^u.
 
 Chunks of L tokens are summarised in parallel, the summaries are chained, and each chunk is then replayed between the
-sums that enter it from both sides. A task is one chunk. `log_sums` has the arithmetic.
+sums that enter it from both sides. A task is one chunk. `log_sums` and `moments` have the arithmetic.
 """
 
 from __future__ import annotations
@@ -11,30 +11,15 @@ import math
 import torch
 from torch import Tensor
 
+from . import moments
 from .launch import Kernel, inline
-from .log_sums import (
-    LOWEST_KEY,
-    MOMENTS,
-    NOTHING,
-    SUM,
-    Moments,
-    add,
-    load_moments,
-    load_sum,
-    localise,
-    merge,
-    pack,
-    replay,
-    store_moments,
-    store_sum,
-    summarise,
-    token,
-)
+from .log_sums import LOWEST_KEY, NOTHING, SUM, add, load_sum, pack, replay, store_sum, summarise
 from .memory import crop_lanes, empty, empty_like, pad_lanes
-from .simd import LANES, Doubles, Floats, Vec, exp, full, load, maximum, store, to_double, to_single, where_greater
+from .moments import MOMENTS, load_moments, merge, store_moments
+from .simd import LANES, Doubles, Floats, exp, full, load, maximum, store, to_double
 
 CHUNKS = (128, 64, 32, 16, 8)
-MILD = 16  # the limit on |w| L and |u| for one scale per chunk
+MILD = 8  # the limit on |w| L and |u| for one scale per chunk
 STRONG = 400  # the limit on |w| L otherwise, which bounds the rounding of float32 log weights
 
 
@@ -75,9 +60,9 @@ def _chain(task: int, _: Floats, sums: Doubles, chunks: int, C: int, size: int) 
             p, a, b = add(before, own)
             total = (p, a, b, zero, zero)
         else:
-            moments = load_moments(at)
+            more = load_moments(at)
             store_moments(at, total)
-            total = merge(total, moments)
+            total = merge(total, more)
 
 
 @Kernel
@@ -95,81 +80,33 @@ def _replay(
             store(y + (at + t * C + c), weighted / weight)
 
 
-@inline
-def _single(tokens: Floats, t: int, base: Vec, offset: Vec, m: Vec) -> Moments:
-    p, _, value = token(tokens, t, base, offset)
-    return p, full(1, 1), value, m, full(0, 1)
-
-
-@inline
-def _moved(x: Moments, w: Vec, distance: int) -> Moments:
-    return x[0] + w * distance, x[1], x[2], x[3] + distance, x[4]
-
-
 @Kernel
 def _summarise_moments(
-    task: int, tokens: Floats, w: Floats, k: Floats, v: Floats, moments: Doubles, T: int, C: int, L: int
+    task: int, tokens: Floats, w: Floats, k: Floats, v: Floats, out: Doubles, T: int, C: int, L: int, mild: int
 ) -> None:
     at, start, count = _chunk(task, T, C, L)
-    zero = full(0, 1)
     for c in range(0, C, LANES):
-        top, decay = pack(tokens, k + (at + c), v + (at + c), count, C), load(w + c)
-        past = future = (zero + NOTHING, zero + 1, zero, zero, zero)
-        for t in range(count):
-            past = merge(past, _single(tokens, t, top, decay * t, zero + t))
-            future = merge(future, _single(tokens, t, top, -decay * t, zero - t))
-        for side in range(2):
-            p, weight, mean_v, mean_m, covariance = future if side else past
-            wide = (
-                to_double(p) + to_double(top),
-                to_double(weight),
-                to_double(mean_v),
-                to_double(mean_m),
-                to_double(covariance),
-            )
-            slot = moments + (_slot(task, c, C) + side) * MOMENTS
-            store_moments(slot, _moved(wide, to_double(decay), -start if side else start))
+        top = pack(tokens, k + (at + c), v + (at + c), count, C)
+        moments.summarise(out + _slot(task, c, C) * MOMENTS, tokens, top, load(w + c), start, count, mild)
 
 
 @Kernel
 def _replay_moments(
-    task: int, tokens: Floats, w: Floats, u: Floats, k: Floats, v: Floats, gy: Floats, moments: Doubles,
+    task: int, tokens: Floats, w: Floats, u: Floats, k: Floats, v: Floats, gy: Floats, entering: Doubles,
     adjoint_tokens: Floats, adjoint_sums: Doubles, scales: Floats, partial: Floats, T: int, C: int, L: int, mild: int,
 ) -> None:  # fmt: skip
-    """Gives the chunk's share of gw and gu, and summarises the adjoint scan.
-
-    K is symmetric, so that is the same scan over (gy, gy·y) divided by the denominator.
-    """
+    """Gives the chunk's shares of gw and gu, and summarises the adjoint scan: the same one, as K is symmetric."""
     at, start, count = _chunk(task, T, C, L)
-    futures, zero = tokens + L * SUM, full(0, 1)
     for c in range(0, C, LANES):
-        top, decay, bonus = pack(tokens, k + (at + c), v + (at + c), count, C), load(w + c), load(u + c)
-        slot = _slot(task, c, C)
-        past, future = load_moments(moments + slot * MOMENTS), load_moments(moments + (slot + 1) * MOMENTS)
-        base, p, q = localise(past[0], future[0], to_double(top), decay, start)
-        # A covariance ignores an offset, so m is counted from that of the heavier side, to keep it small.
-        m_past, m_future = past[3] - start, future[3] + start
-        m = to_single(-where_greater(to_double(p), to_double(q), m_past, m_future))
-        before = p, to_single(past[1]), to_single(past[2]), to_single(m_past + to_double(m)), to_single(past[4])
-        after = q, to_single(future[1]), to_single(future[2]), to_single(m_future + to_double(m)), to_single(future[4])
-        for t in range(count - 1, -1, -1):
-            store_moments(futures + t * MOMENTS, _moved(after, decay, 1 + t))
-            after = merge(after, _single(tokens, t, base, -decay * t, m - t))
-
-        adjoint, adjoint_top, gw, gu = adjoint_tokens + (at + c * count) * 3, zero + NOTHING, zero, zero
-        for t in range(count):
-            others = merge(_moved(before, decay, 1 - t), load_moments(futures + t * MOMENTS))
-            own, g = _single(tokens, t, base, bonus, m), load(gy + (at + t * C + c))
-            p, weight, y, _, dy_dw = merge(others, own)
-            before = merge(before, _single(tokens, t, base, decay * t, m + t))
-            gw += g * dy_dw
-            g /= weight
-            gu += g / weight * others[1] * exp((others[0] - p) + (own[0] - p)) * (own[2] - others[2])
-            store_sum(adjoint + t * SUM, (-p, g, g * y))
-            adjoint_top = maximum(-p, adjoint_top)
-        summarise(adjoint_sums + slot * SUM, adjoint, -base, adjoint_top, decay, start, count, mild)
-        store(scales + (2 * task * C + c), -base)
-        store(scales + (2 * task * C + C + c), adjoint_top)
+        top, decay, slot = pack(tokens, k + (at + c), v + (at + c), count, C), load(w + c), _slot(task, c, C)
+        adjoint, scratch = adjoint_tokens + (at + c * count) * 3, tokens + L * SUM
+        origin, top, gw, gu = moments.replay(
+            entering + slot * MOMENTS, tokens, top, decay, load(u + c), start, count, mild, scratch,
+            gy + (at + c), C, adjoint,
+        )  # fmt: skip
+        summarise(adjoint_sums + slot * SUM, adjoint, origin, top, decay, start, count, mild)
+        store(scales + (2 * task * C + c), origin)
+        store(scales + (2 * task * C + C + c), top)
         store(partial + (2 * task * C + c), gw)
         store(partial + (2 * task * C + C + c), gu)
 
@@ -224,12 +161,12 @@ def backward(w: Tensor, u: Tensor, k: Tensor, v: Tensor, gy: Tensor) -> tuple[Te
     B, T, C = v.shape
     L, chunks, mild = _plan(w, u, T)
     tasks = B * chunks
-    moments, sums = (empty(tasks, 2 * fields * C, dtype=torch.float64) for fields in (5, 3))
+    entering, sums = (empty(tasks, 2 * fields * C, dtype=torch.float64) for fields in (5, 3))
     tokens, scales, partial = empty(B, T, 3 * C), empty(tasks, 2, C), empty(tasks, 2, C)
     gk, gv = empty_like(v), empty_like(v)
-    _summarise_moments(tasks, L * SUM, w, k, v, moments, T, C, L)
-    _chain(B * 2 * C // LANES, 0, moments, chunks, C, MOMENTS)
-    _replay_moments(tasks, L * (SUM + MOMENTS), w, u, k, v, gy, moments, tokens, sums, scales, partial, T, C, L, mild)
+    _summarise_moments(tasks, L * SUM, w, k, v, entering, T, C, L, mild)
+    _chain(B * 2 * C // LANES, 0, entering, chunks, C, MOMENTS)
+    _replay_moments(tasks, L * (SUM + MOMENTS), w, u, k, v, gy, entering, tokens, sums, scales, partial, T, C, L, mild)
     _chain(B * 2 * C // LANES, 0, sums, chunks, C, SUM)
     _replay_adjoint(tasks, L * SUM, w, u, k, v, tokens, sums, scales, gk, gv, T, C, L, mild)
     return tuple(crop_lanes(gradient, channels) for gradient in (partial[:, 0].sum(0), partial[:, 1].sum(0), gk, gv))

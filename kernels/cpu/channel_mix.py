@@ -9,7 +9,7 @@ from torch import Tensor
 from . import shift
 from .launch import Kernel, subroutine
 from .memory import empty_like
-from .shift import finish_mixes_backward, locate, mix, mix_backward, patch_size, prepare_mixes, read, write
+from .shift import arrange, finish_mixes_backward, locate, mix, mix_backward, prepare_mixes, read, write
 from .simd import LANES, Floats, load, maximum, store
 from .tile import TILE, accumulate, linear, linear_backward, partial_sums, share, sigmoid, task_count, transposed
 
@@ -23,13 +23,14 @@ def _squared_relu(out: Floats, x: Floats, count: int) -> None:
 
 @Kernel
 def _forward(
-    task: int, base: Floats, residual: Floats, scale: Floats, x: Floats, taps: Floats, mu: Floats,
+    task: int, taps: Floats, residual: Floats, scale: Floats, x: Floats, kernel: Floats, mu: Floats,
     key: Floats, value: Floats, receptance: Floats, y: Floats,
     K: int, H: int, W: int, C: int, D: int, tiles: int, tasks: int,
 ) -> None:  # fmt: skip
-    size = TILE * C
+    size, base = TILE * C, taps + K * K * C
     slope, mixed, hidden = base + size, base + 2 * size, base + 3 * size
     r, v, out = base, slope, mixed  # reused, to stay in cache
+    arrange(taps, kernel, K, C, False)
     for tile in share(task, tasks, tiles):
         place = locate(tile, H, W, C)
         prepare_mixes(base, slope, mixed, x, taps, K, mu, 0, place)
@@ -48,13 +49,13 @@ def _forward(
 
 @Kernel
 def _backward(
-    task: int, base: Floats, scale: Floats, x: Floats, taps: Floats, mu: Floats,
+    task: int, taps: Floats, scale: Floats, x: Floats, kernel: Floats, mu: Floats,
     key: Floats, value: Floats, receptance: Floats, key_t: Floats, value_t: Floats, receptance_t: Floats, gy: Floats,
     gx: Floats, gs: Floats, g_scale: Floats, g_mu: Floats, g_key: Floats, g_value: Floats, g_receptance: Floats,
     K: int, H: int, W: int, C: int, D: int, tiles: int, tasks: int,
 ) -> None:  # fmt: skip
     """Repeats the forward pass on each tile, and then turns each of its matrices into that one's gradient."""
-    size = TILE * C
+    size, base = TILE * C, taps + K * K * C
     slope, xk, xr, r, v, k = (
         base + size,
         base + 2 * size,
@@ -65,6 +66,7 @@ def _backward(
     )
     hidden, g, g_base, g_slope = k + TILE * D, base, r, v
     g_scale, g_mu, g_receptance = g_scale + task * C, g_mu + task * 2 * C, g_receptance + task * C * C
+    arrange(taps, kernel, K, C, False)
     for tile in share(task, tasks, tiles):
         place = locate(tile, H, W, C)
         prepare_mixes(base, slope, xk, x, taps, K, mu, 0, place)
@@ -97,8 +99,8 @@ def forward(residual: Tensor, scale: Tensor, x: Tensor, kernel: Tensor, mu: Tens
     _, H, W, C = x.shape
     K, D, tiles = kernel.shape[-1], len(weights[0]), shift.tile_count(x)
     tasks, y = task_count(tiles), empty_like(x)
-    tensors = residual, scale, x, shift.taps_of(kernel), mu, *map(transposed, weights), y
-    _forward(tasks, TILE * (2 * C + D) + patch_size(K, C), *tensors, K, H, W, C, D, tiles, tasks)
+    tensors = residual, scale, x, kernel, mu, *map(transposed, weights), y
+    _forward(tasks, TILE * (2 * C + D) + shift.scratch_size(K, C), *tensors, K, H, W, C, D, tiles, tasks)
     return [y]
 
 
@@ -108,7 +110,7 @@ def backward(inputs: Sequence[Tensor], gradients: Sequence[Tensor], needed: Sequ
     K, D, tiles = kernel.shape[-1], len(weights[0]), shift.tile_count(x)
     tasks, gx, gs = task_count(tiles, 1), empty_like(x), empty_like(x)
     sums = partial_sums(tasks, scale, mu, *weights)
-    tensors = scale, x, shift.taps_of(kernel), mu, *weights, *map(transposed, weights), *gradients, gx, gs, *sums
-    _backward(tasks, TILE * (5 * C + 2 * D) + patch_size(K, C), *tensors, K, H, W, C, D, tiles, tasks)
+    tensors = scale, x, kernel, mu, *weights, *map(transposed, weights), *gradients, gx, gs, *sums
+    _backward(tasks, TILE * (5 * C + 2 * D) + shift.scratch_size(K, C), *tensors, K, H, W, C, D, tiles, tasks)
     g_scale, *others = (part.sum(0) for part in sums)
     return [g_scale, gx, shift.backward(x, kernel, gs, gx, needed[2]), *others]

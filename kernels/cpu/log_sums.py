@@ -5,7 +5,7 @@ In direction s (+1 sums the past, -1 the future) token i has the log weight k_i 
 start of the sequence. Inside a chunk it is float32, with positions and log weights relative to the chunk.
 
 Each step rescales its sum to the largest log weight so far. If w and u are `mild`, every reader in a chunk sees its
-largest key within a factor of e^32, whatever the keys. Then one scale serves the whole chunk, which is faster.
+largest key within a factor of e^16, whatever the keys. Then one scale serves the whole chunk, which is faster.
 """
 
 from __future__ import annotations
@@ -35,14 +35,11 @@ NOTHING = -1e35  # log weight of an empty sum
 LOWEST_KEY = -1e30  # finite, so that a key of -inf masks its token
 
 Sum: TypeAlias = Any  # (p, a, b), standing for e^p (a, b)
-# (p, weight, mean v, mean m, covariance of m and v), where m is the derivative of the log weight by w. The covariance
-# is dy/dw. Centred moments stay accurate where raw ones cancel, at distances of a million tokens.
-Moments: TypeAlias = Any
-SUM, MOMENTS = 3 * LANES, 5 * LANES  # their sizes in memory
+SUM = 3 * LANES  # its size in memory
 
 
 @inline
-def _rescale(p: Vec, q: Vec) -> tuple[Vec, Vec, Vec]:
+def rescale(p: Vec, q: Vec) -> tuple[Vec, Vec, Vec]:
     """max(p, q), and the factors that bring e^p and e^q to that scale."""
     factor = exp(minimum(p - q, q - p))
     return maximum(p, q), where_greater(p, q, 1, factor), where_greater(p, q, factor, 1)
@@ -50,20 +47,8 @@ def _rescale(p: Vec, q: Vec) -> tuple[Vec, Vec, Vec]:
 
 @inline
 def add(x: Sum, y: Sum) -> Sum:
-    p, f, g = _rescale(x[0], y[0])
+    p, f, g = rescale(x[0], y[0])
     return p, f * x[1] + g * y[1], f * x[2] + g * y[2]
-
-
-@inline
-def merge(x: Moments, y: Moments) -> Moments:
-    p, f, g = _rescale(x[0], y[0])
-    weight = f * x[1] + g * y[1]
-    inverse = 1 / weight
-    f, g = f * x[1] * inverse, g * y[1] * inverse
-    dv, dm = y[2] - x[2], y[3] - x[3]
-    # Each mean moves from its heavier side, and so stays exact while the other side weighs nothing.
-    mean_v = where_greater(f, g, x[2] + g * dv, y[2] - f * dv)
-    return p, weight, mean_v, where_greater(f, g, x[3] + g * dm, y[3] - f * dm), f * x[4] + g * y[4] + f * g * dv * dm
 
 
 @inline
@@ -76,18 +61,6 @@ def store_sum(at: Any, x: Sum) -> None:
     store(at, x[0])
     store(at + LANES, x[1])
     store(at + 2 * LANES, x[2])
-
-
-@inline
-def load_moments(at: Any) -> Moments:
-    return load(at), load(at + LANES), load(at + 2 * LANES), load(at + 3 * LANES), load(at + 4 * LANES)
-
-
-@inline
-def store_moments(at: Any, x: Moments) -> None:
-    store_sum(at, (x[0], x[1], x[2]))
-    store(at + 3 * LANES, x[3])
-    store(at + 4 * LANES, x[4])
 
 
 @subroutine

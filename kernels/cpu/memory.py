@@ -18,6 +18,10 @@ _madvise = ctypes.CDLL(None).madvise if hasattr(mmap, "MADV_HUGEPAGE") else None
 # Spare buffers by size. Only the maps on loan hold a list of spares, so it goes when the last of them does.
 _spares: weakref.WeakValueDictionary[int, deque[Tensor]] = weakref.WeakValueDictionary()
 
+# glibc keeps freed memory up to twice the largest block of under 32 MiB that it has seen freed. Without this one, it
+# would hand back a small training step's activations after every step. The block is never touched.
+torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
+
 
 def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     """`torch.empty`, on huge pages where Linux grants them."""

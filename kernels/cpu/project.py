@@ -9,19 +9,20 @@ from torch import Tensor
 from . import shift
 from .launch import Kernel
 from .memory import empty_like
-from .shift import finish_mixes_backward, locate, mix, mix_backward, patch_size, prepare_mixes, read, whole, write
+from .shift import arrange, finish_mixes_backward, locate, mix, mix_backward, prepare_mixes, read, whole, write
 from .simd import LANES, Floats, load
 from .tile import TILE, accumulate, linear, linear_backward, linear_into, partial_sums, share, task_count, transposed
 
 
 @Kernel
 def _forward(
-    task: int, base: Floats, x: Floats, taps: Floats, mu: Floats, weights: Floats, modulation: Floats,
+    task: int, taps: Floats, x: Floats, kernel: Floats, mu: Floats, weights: Floats, modulation: Floats,
     y0: Floats, y1: Floats, y2: Floats, y3: Floats, y4: Floats,
     modulated: int, P: int, K: int, H: int, W: int, C: int, tiles: int, tasks: int,
 ) -> None:  # fmt: skip
-    size = TILE * C
+    size, base = TILE * C, taps + K * K * C
     slope, mixed, y = base + size, base + 2 * size, base + 3 * size
+    arrange(taps, kernel, K, C, False)
     for tile in share(task, tasks, tiles):
         place = locate(tile, H, W, C)
         prepare_mixes(base, slope, mixed, x, taps, K, modulation, modulated, place)
@@ -41,14 +42,15 @@ def _forward(
 
 @Kernel
 def _backward(
-    task: int, base: Floats, x: Floats, taps: Floats, mu: Floats, weights: Floats, modulation: Floats,
+    task: int, taps: Floats, x: Floats, kernel: Floats, mu: Floats, weights: Floats, modulation: Floats,
     g0: Floats, g1: Floats, g2: Floats, g3: Floats, g4: Floats,
     gx: Floats, gs: Floats, g_mu: Floats, g_weights: Floats, g_modulation: Floats,
     modulated: int, P: int, K: int, H: int, W: int, C: int, tiles: int, tasks: int,
 ) -> None:  # fmt: skip
-    size = TILE * C
+    size, base = TILE * C, taps + K * K * C
     slope, mixed, g, g_base, g_slope = base + size, base + 2 * size, base + 3 * size, base + 4 * size, base + 5 * size
     g_mu, g_weights, g_modulation = g_mu + task * P * C, g_weights + task * P * C * C, g_modulation + task * 3 * C
+    arrange(taps, kernel, K, C, False)
     for tile in share(task, tasks, tiles):
         place = locate(tile, H, W, C)
         prepare_mixes(base, slope, mixed, x, taps, K, modulation, modulated, place)
@@ -72,8 +74,8 @@ def forward(x: Tensor, kernel: Tensor, mu: Tensor, weights: Tensor, modulation: 
     _, H, W, C = x.shape
     P, K, tiles = len(mu), kernel.shape[-1], shift.tile_count(x)
     tasks, outputs = task_count(tiles), [empty_like(x) for _ in range(P)]
-    tensors = x, shift.taps_of(kernel), mu, transposed(weights), modulation, *_five(outputs)
-    _forward(tasks, 3 * TILE * C + patch_size(K, C), *tensors, len(modulation), P, K, H, W, C, tiles, tasks)
+    tensors = x, kernel, mu, transposed(weights), modulation, *_five(outputs)
+    _forward(tasks, 3 * TILE * C + shift.scratch_size(K, C), *tensors, len(modulation), P, K, H, W, C, tiles, tasks)
     return outputs
 
 
@@ -83,6 +85,6 @@ def backward(inputs: Sequence[Tensor], gradients: Sequence[Tensor], needed: Sequ
     P, K, tiles = len(mu), kernel.shape[-1], shift.tile_count(x)
     tasks, gx, gs = task_count(tiles, 1), empty_like(x), empty_like(x)
     sums = partial_sums(tasks, mu, weights, modulation)
-    tensors = x, shift.taps_of(kernel), mu, weights, modulation, *_five(gradients), gx, gs, *sums
-    _backward(tasks, 5 * TILE * C + patch_size(K, C), *tensors, len(modulation), P, K, H, W, C, tiles, tasks)
+    tensors = x, kernel, mu, weights, modulation, *_five(gradients), gx, gs, *sums
+    _backward(tasks, 5 * TILE * C + shift.scratch_size(K, C), *tensors, len(modulation), P, K, H, W, C, tiles, tasks)
     return [gx, shift.backward(x, kernel, gs, gx, needed[1]), *(part.sum(0) for part in sums)]

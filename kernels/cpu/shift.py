@@ -16,7 +16,7 @@ from torch import Tensor
 
 from .launch import Kernel, inline, subroutine
 from .simd import LANES, Floats, any_nonzero, full, load, load_rows, store, store_rows, sum_rows
-from .tile import ROWS, TILE, accumulate, partial_sums, share, task_count
+from .tile import ROWS, TILE, accumulate, share, task_count
 
 SIDE = 8
 Place: TypeAlias = tuple[int, int, int, int, int, int]  # offset of a tile's first pixel; its row and column; H, W, C
@@ -27,14 +27,17 @@ def tile_count(x: Tensor) -> int:
     return B * math.ceil(H / SIDE) * math.ceil(W / SIDE)
 
 
-def taps_of(kernel: Tensor) -> Tensor:
-    """[C, K, K] as [K, K, C]."""
-    return kernel.permute(1, 2, 0).contiguous()
+@subroutine
+def arrange(taps: Floats, kernel: Floats, K: int, C: int, flip: bool) -> None:
+    """[C, K, K] as [K, K, C], turned by half a circle if `flip`."""
+    for tap in range(K * K):
+        for c in range(C):
+            taps[tap * C + c] = kernel[c * K * K + (K * K - 1 - tap if flip else tap)]
 
 
-@inline
-def patch_size(K: int, C: int) -> int:
-    return (SIDE + K - 1) ** 2 * C
+def scratch_size(K: int, C: int) -> int:
+    """For the taps and a patch."""
+    return (K * K + (SIDE + K - 1) ** 2) * C
 
 
 @inline
@@ -155,39 +158,52 @@ def finish_mixes_backward(
     write(gs, g_slope, place)
 
 
+@subroutine
+def _correlate(g_taps: Floats, tile: Floats, patch: Floats, K: int, C: int) -> None:
+    """Adds to each tap the tile's product with the patch at that offset."""
+    side = SIDE + K - 1
+    for c in range(0, C, LANES):
+        for t in range(0, TILE // 2, ROWS):
+            upper, lower = load_rows(tile + (t * C + c), ROWS, C), load_rows(tile + ((t + TILE // 2) * C + c), ROWS, C)
+            corner = patch + (c * side * side + (t // SIDE * side + t % SIDE) * LANES)
+            for dy in range(K):
+                for dx in range(K):
+                    pixels = corner + (dy * side + dx) * LANES
+                    total = sum_rows(upper * load_rows(pixels, ROWS, LANES))
+                    total += sum_rows(lower * load_rows(pixels + SIDE // 2 * side * LANES, ROWS, LANES))
+                    accumulate(g_taps + ((dy * K + dx) * C + c), total)
+
+
 @Kernel
 def _backward(
-    task: int, tile: Floats, x: Floats, flipped: Floats, gs: Floats, gx: Floats, g_flipped: Floats,
+    task: int, tile: Floats, x: Floats, kernel: Floats, gs: Floats, gx: Floats, g_kernel: Floats,
     learned: int, K: int, H: int, W: int, C: int, tiles: int, tasks: int,
 ) -> None:  # fmt: skip
-    direct, patch, side = tile + TILE * C, tile + 2 * TILE * C, SIDE + K - 1
+    direct, g_taps = tile + TILE * C, tile + 2 * TILE * C
+    taps, patch = g_taps + K * K * C, g_taps + 2 * K * K * C
+    arrange(taps, kernel, K, C, True)
+    for i in range(0, K * K * C, LANES):
+        store(g_taps + i, full(0, 1))
     for index in share(task, tasks, tiles):
         place = locate(index, H, W, C)
-        convolve(tile, patch, gs, flipped, K, place)
+        convolve(tile, patch, gs, taps, K, place)
         read(direct, gx, place)
         for i in range(0, TILE * C, LANES):
             accumulate(tile + i, load(direct + i))
         write(gx, tile, place)
         if learned:
             read(tile, x, place)
-            for c in range(0, C, LANES):
-                for t in range(0, TILE // 2, ROWS):
-                    upper = load_rows(tile + (t * C + c), ROWS, C)
-                    lower = load_rows(tile + ((t + TILE // 2) * C + c), ROWS, C)
-                    corner = patch + (c * side * side + (t // SIDE * side + t % SIDE) * LANES)
-                    for dy in range(K):
-                        for dx in range(K):
-                            g = corner + (dy * side + dx) * LANES
-                            total = sum_rows(upper * load_rows(g, ROWS, LANES))
-                            total += sum_rows(lower * load_rows(g + SIDE // 2 * side * LANES, ROWS, LANES))
-                            accumulate(g_flipped + (((task * K + dy) * K + dx) * C + c), total)
+            _correlate(g_taps, tile, patch, K, C)
+    for c in range(C):
+        for tap in range(K * K):
+            g_kernel[(task * C + c) * K * K + tap] = g_taps[(K * K - 1 - tap) * C + c]
 
 
 def backward(x: Tensor, kernel: Tensor, gs: Tensor, gx: Tensor, learned: bool) -> Tensor:
     """Adds the path through the shift to gx. Returns the kernel's gradient, or zeros if it is not `learned`."""
     _, H, W, C = x.shape
-    K, tiles, flipped = kernel.shape[-1], tile_count(x), taps_of(kernel.flip(1, 2))
+    K, tiles = kernel.shape[-1], tile_count(x)
     tasks = task_count(tiles, 1)
-    (g_flipped,) = partial_sums(tasks, flipped)
-    _backward(tasks, 2 * TILE * C + patch_size(K, C), x, flipped, gs, gx, g_flipped, learned, K, H, W, C, tiles, tasks)
-    return g_flipped.sum(0).flip(0, 1).permute(2, 0, 1).contiguous()
+    parts, scratch = x.new_empty(tasks, C, K, K), (2 * TILE + K * K) * C + scratch_size(K, C)
+    _backward(tasks, scratch, x, kernel, gs, gx, parts, learned, K, H, W, C, tiles, tasks)
+    return parts.sum(0)

@@ -36,8 +36,9 @@ def partial_sums(tasks: int, *parameters: Tensor) -> list[Tensor]:
 
 
 def transposed(weight: Tensor) -> Tensor:
-    """[..., N, K] as [..., N/16, K, 16], which `linear` reads in sequence."""
-    return weight.unflatten(-2, (-1, LANES)).mT.contiguous()
+    """Contiguous [N, K] matrices as [N/16, K, 16], which `linear` reads in sequence."""
+    K = weight.shape[-1]
+    return weight.as_strided((weight.numel() // (K * LANES), K, LANES), (K * LANES, 1, K)).contiguous()
 
 
 @inline
