@@ -95,7 +95,7 @@ def pack(source: Path, out: Path) -> tuple[float, float]:
 
 
 def packing(root: Path) -> None:
-    for count in (200, 2000):
+    for count in (100, 1000):
         source = write(root / f"in{count}", pieces(count))
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
             seconds, memory = fresh.submit(pack, source, root / f"out{count}").result()
