@@ -12,9 +12,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from crwkv_sr.kernels.cpu import bi_wkv, launch, memory
 
 from crwkv_sr import ops
-from crwkv_sr.kernels.cpu import bi_wkv, launch, memory
 from crwkv_sr.ops import portable
 from crwkv_sr.ops.reference import relative_error
 

@@ -56,14 +56,8 @@ def _backward(
 ) -> None:  # fmt: skip
     """Repeats the forward pass on each tile, and then turns each of its matrices into that one's gradient."""
     size, base = TILE * C, taps + K * K * C
-    slope, xk, xr, r, v, k = (
-        base + size,
-        base + 2 * size,
-        base + 3 * size,
-        base + 4 * size,
-        base + 5 * size,
-        base + 6 * size,
-    )
+    slope, xk, xr = base + size, base + 2 * size, base + 3 * size
+    r, v, k = base + 4 * size, base + 5 * size, base + 6 * size
     hidden, g, g_base, g_slope = k + TILE * D, base, r, v
     g_scale, g_mu, g_receptance = g_scale + task * C, g_mu + task * 2 * C, g_receptance + task * C * C
     arrange(taps, kernel, K, C, False)

@@ -19,6 +19,7 @@ import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import intrinsic, register_jitable
 
 from .simd import LANES, PointerType
@@ -31,7 +32,8 @@ _TYPES = {"int": types.int64, "Floats": PointerType(types.float32), "Doubles": P
 _DTYPES = {"int": None, "Constant": None, "Floats": torch.float32, "Doubles": torch.float64}
 _MAX_ARGUMENTS = 28
 # The 64-bit words of a job, which the kernel's arguments follow.
-_KERNEL, _TASKS, _SCRATCH, _SCRATCH_BYTES, _NEXT_TASK, _NEXT_THREAD, _ARGUMENTS = range(7)
+_KERNEL, _TASKS, _BATCH, _SCRATCH, _SCRATCH_BYTES, _NEXT_BATCH, _NEXT_THREAD, _ARGUMENTS = range(8)
+_BATCHES_PER_THREAD = 8  # enough to even out the load; few, so that each thread goes through memory in long runs
 _CPU = torch.device("cpu")
 
 # Symbols are looked up through torch's extension module, which finds the very OpenMP runtime that torch uses.
@@ -58,11 +60,13 @@ def subroutine(function: _Function) -> _Function:
     return register_jitable(no_cfunc_wrapper=True, **_OPTIONS)(function)
 
 
+@global_compiler_lock
 def _compile(function: Any, arguments: list[Any]) -> Any:
     # Numba notices edits to the function's own file only, so a digest of what that imports goes into the cache's name.
+    # So does the signature: two processes that added different ones to a shared index at once could swap them.
     imported = {getattr(value, "__module__", "") for value in function.__globals__.values()}
     sources = [inspect.getsource(sys.modules[name]) for name in sorted(imported) if name.startswith(__package__)]
-    function.__qualname__ = f"{function.__name__}_{hashlib.sha256(''.join(sources).encode()).hexdigest()[:8]}"
+    function.__qualname__ = f"{function.__name__}_{hashlib.sha256(repr([sources, arguments]).encode()).hexdigest()[:8]}"
     try:
         return numba.cfunc(types.void(*arguments), cache=True, **_OPTIONS)(function)
     except (RuntimeError, OSError):  # neither the package's folder nor the user's cache can be written
@@ -112,10 +116,11 @@ def _work(job: Any) -> None:
     """What each thread runs: takes tasks until none is left."""
     mode = _swap_float_mode(0x9FC0)  # the defaults, with denormals flushed to zero
     scratch = job[_SCRATCH] + _take(job, _NEXT_THREAD) * job[_SCRATCH_BYTES]
-    task = _take(job, _NEXT_TASK)
-    while task < job[_TASKS]:
-        _call(job, task, scratch)
-        task = _take(job, _NEXT_TASK)
+    first = _take(job, _NEXT_BATCH) * job[_BATCH]
+    while first < job[_TASKS]:
+        for task in range(first, min(first + job[_BATCH], job[_TASKS])):
+            _call(job, task, scratch)
+        first = _take(job, _NEXT_BATCH) * job[_BATCH]
     _swap_float_mode(mode)
 
 
@@ -153,7 +158,8 @@ class Kernel:
         threads = torch.get_num_threads() if tasks > 1 else 1  # all or one: OpenMP ends the threads that a job omits
         scratch += -scratch % LANES
         memory = torch.empty(threads * scratch, dtype=torch.float32, device=_CPU)
-        words = [self.address(*[arguments[i] for i in self.constants]), tasks, memory.data_ptr(), 4 * scratch, 0, 0]
+        address, batch = self.address(*[arguments[i] for i in self.constants]), tasks // (threads * _BATCHES_PER_THREAD)
+        words = [address, tasks, max(batch, 1), memory.data_ptr(), 4 * scratch, 0, 0]
         for value, dtype in zip(arguments, self.dtypes, strict=True):
             if dtype is None:
                 words.append(value)

@@ -68,8 +68,8 @@ def pack(tokens: Floats, k: Floats, v: Floats, count: int, C: int) -> Vec:
     """Writes each token as the sum (k, 1, v), and returns the largest key."""
     top = full(LOWEST_KEY, 1)
     for t in range(count):
-        prefetch(k + (t * C + LANES))
-        prefetch(v + (t * C + LANES))
+        prefetch(k + (count + t) * C)
+        prefetch(v + (count + t) * C)
         key = maximum(LOWEST_KEY, load(k + t * C))
         top = maximum(key, top)
         store_sum(tokens + t * SUM, (key, full(1, 1), load(v + t * C)))

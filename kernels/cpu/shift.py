@@ -101,7 +101,7 @@ def prepare_mixes(
     base: Floats, slope: Floats, patch: Floats, x: Floats, taps: Floats, K: int, modulation: Floats, modulated: int,
     place: Place,
 ) -> None:  # fmt: skip
-    """`modulation` starts with the rows α and β."""
+    """The patch is not needed afterwards, so callers lay their other tiles over it. `modulation` starts with α, β."""
     C, side = place[5], SIDE + K - 1
     convolve(base, patch, x, taps, K, place)
     for c in range(0, C, LANES):

@@ -2,11 +2,10 @@
 
 Chunks are summarised in parallel, the summaries are chained in float64, and each chunk is then replayed from the state
 at its start. A task is one chunk of a few neighbouring heads, whose states stay in the first-level cache.
+`wkv6_chunks` has the first two steps.
 """
 
 from __future__ import annotations
-
-import math
 
 import torch
 from torch import Tensor
@@ -17,52 +16,21 @@ from .simd import (
     LANES,
     Floats,
     Vec,
-    any_nonzero,
     exp,
     full,
     load,
     load_rows,
-    maximum,
-    minimum,
     prefetch,
     spread,
     store,
     store_rows,
     sum_lanes,
     sum_rows,
-    to_double,
-    to_single,
     where_greater,
 )
+from .wkv6_chunks import AHEAD, CHUNK, MAX_W, entering_states, plan, rate_of, task_of, token_at
 
-CHUNK = 1024  # tokens; a weak decay's float32 rounding builds up over one chunk only
-GROUP = 128  # channels per task
 SPAN = 16  # tokens between the states that backward keeps; those in between are recomputed
-AHEAD = 6  # tokens of prefetch: no hardware prefetcher follows a column of a map
-MAX_W = 3.5  # the decay is below 1e-14 from here on
-FORGOTTEN = 60.0  # a token whose weight has decayed by e^-60 no longer counts
-
-
-@inline
-def _task(task: int, T: int, C: int, N: int) -> tuple[int, int, int, int, int, int]:
-    """Batch item, chunk (counted over the batch), first and end position, first channel and number of channels."""
-    chunks, channels = -(-T // CHUNK), max(GROUP // N, 1) * N
-    chunk, group = divmod(task, -(-C // channels))
-    item, index = divmod(chunk, chunks)
-    first = group * channels
-    return item, chunk, index * T // chunks, (index + 1) * T // chunks, first, min(channels, C - first)
-
-
-@inline
-def _token(position: int, T: int, width: int) -> int:
-    """The token at a position of the scan, which goes down each column in turn, or backwards if `width` < 0."""
-    column, row = divmod(position if width > 0 else T - 1 - position, T // abs(width))
-    return row * abs(width) + column
-
-
-@inline
-def _rate(w: Vec) -> Vec:
-    return exp(minimum(MAX_W, w))
 
 
 @inline
@@ -91,65 +59,19 @@ def _step(state: Floats, q: Floats, a: Floats, b: Vec, d: Floats, N: int) -> Vec
 
 
 @Kernel
-def _summarise(
-    task: int, weights: Floats, a: Floats, b: Floats, w: Floats, states: Floats, rates: Floats,
-    T: int, C: int, N: Constant, width: int, adjoint: int,
-) -> None:  # fmt: skip
-    """Adds to zeroed `states` what each chunk's aᵀ b leave at its end (or start, if `adjoint`), and sums its rates."""
-    item, chunk, start, stop, first, channels = _task(task, T, C, N)
-    if start == 0 if adjoint else stop == T:
-        return
-    states, rates = states + (chunk * C + first) * N, rates + (chunk * C + first)
-    position, step = (start, 1) if adjoint else (stop - 1, -1)
-    for _ in range(stop - start):
-        at = (item * T + _token(position, T, width)) * C + first
-        ahead = (item * T + _token(position + AHEAD * step, T, width)) * C + first
-        position += step
-        for c in range(0, channels, LANES):
-            rate = load(rates + c)
-            if any_nonzero(maximum(0, FORGOTTEN - rate)):
-                for tensor in a, b, w:
-                    prefetch(tensor + (ahead + c))
-                store(weights + c, load(a + (at + c)) * exp(-rate))
-                store(rates + c, rate + _rate(load(w + (at + c))))
-            else:
-                store(weights + c, full(0, 1))
-        for head in range(0, channels, N):
-            for c in range(head, head + N, LANES):
-                if any_nonzero(load(weights + c)):
-                    for j in range(0, N, LANES):
-                        tile = states + (c * N + j)
-                        update = spread(weights + c, LANES, 1) * load(b + (at + head + j))
-                        store_rows(tile, load_rows(tile, LANES, N) + update, N)
-
-
-@Kernel
-def _chain(task: int, _: Floats, states: Floats, rates: Floats, chunks: int, C: int, N: int, adjoint: int) -> None:
-    """Replaces each summary by the state that enters its chunk. A task is one row of one head."""
-    item, c = divmod(task, C)
-    for j in range(0, N, LANES):
-        state = to_double(full(0, 1))
-        for index in range(chunks):
-            row = (item * chunks + (chunks - 1 - index if adjoint else index)) * C + c
-            summary = to_double(load(states + (row * N + j)))
-            store(states + (row * N + j), to_single(state))
-            state = state * exp(-to_double(spread(rates + row, 1, 1))) + summary
-
-
-@Kernel
 def _replay(
     task: int, decay: Floats, r: Floats, k: Floats, v: Floats, w: Floats, u: Floats, states: Floats, y: Floats,
     T: int, C: int, N: Constant, width: int,
 ) -> None:  # fmt: skip
-    item, chunk, start, stop, first, channels = _task(task, T, C, N)
+    item, chunk, start, stop, first, channels = task_of(task, T, C, N)
     states = states + (chunk * C + first) * N
     for position in range(start, stop):
-        at = (item * T + _token(position, T, width)) * C + first
-        ahead = (item * T + _token(position + AHEAD, T, width)) * C + first
+        at = (item * T + token_at(position, T, width)) * C + first
+        ahead = (item * T + token_at(position + AHEAD, T, width)) * C + first
         for c in range(0, channels, LANES):
             for tensor in r, k, v, w, y:
                 prefetch(tensor + (ahead + c))
-            store(decay + c, exp(-_rate(load(w + (at + c)))))
+            store(decay + c, exp(-rate_of(load(w + (at + c)))))
         for head in range(0, channels, N):
             rt, kt = r + (at + head), k + (at + head)
             bonus = _dot(rt, kt, u + (first + head), N)
@@ -179,7 +101,7 @@ def _replay_backward(
 
     Keeping A and its transpose turns every sum into a sum of whole vectors. gd is exact at any decay.
     """
-    item, chunk, start, stop, first, channels = _task(task, T, C, N)
+    item, chunk, start, stop, first, channels = task_of(task, T, C, N)
     size, own = channels * N, (chunk * C + first) * N
     ones, history = scratch, scratch + N
     kept = history + (SPAN + 1) * size
@@ -188,14 +110,14 @@ def _replay_backward(
     u, gu = u + first, gu + (chunk * C + first)
 
     for position in range(start, stop):  # the decays wait in gw for the second pass
-        at = (item * T + _token(position, T, width)) * C + first
-        ahead = (item * T + _token(position + AHEAD, T, width)) * C + first
+        at = (item * T + token_at(position, T, width)) * C + first
+        ahead = (item * T + token_at(position + AHEAD, T, width)) * C + first
         if (position - start) % SPAN == 0:
             _copy(kept + (position - start) // SPAN * size, states_t + own, size)
         for c in range(0, channels, LANES):
             for tensor in k, v, w, gy, gr, gw:
                 prefetch(tensor + (ahead + c))
-            store(gw + (at + c), exp(-_rate(load(w + (at + c)))))
+            store(gw + (at + c), exp(-rate_of(load(w + (at + c)))))
         for head in range(0, channels, N):
             gt, vt = gy + (at + head), v + (at + head)
             bonus = _dot(gt, vt, ones, N)
@@ -210,7 +132,7 @@ def _replay_backward(
         count = min(SPAN, stop - base)
         _copy(history, kept + span * size, size)
         for t in range(count):
-            at = (item * T + _token(base + t, T, width)) * C + first
+            at = (item * T + token_at(base + t, T, width)) * C + first
             for head in range(0, channels, N):
                 vt = v + (at + head)
                 for c in range(head, head + N, LANES):
@@ -219,7 +141,7 @@ def _replay_backward(
                     old = history + (t * size + head * N + c - head)
                     _step_transposed(old + size, old, vt, vt, load(k + (at + c)), load(gw + (at + c)), N)
         for t in range(count - 1, -1, -1):
-            at = (item * T + _token(base + t, T, width)) * C + first
+            at = (item * T + token_at(base + t, T, width)) * C + first
             for head in range(0, channels, N):
                 rt, kt, vt, gt = r + (at + head), k + (at + head), v + (at + head), gy + (at + head)
                 bonus, g_bonus = _dot(rt, kt, u + head, N), _dot(gt, vt, ones, N)
@@ -234,40 +156,22 @@ def _replay_backward(
                     d, wt, through_u = load(gw + (at + c)), load(w + (at + c)), g_bonus * load(rt + i)
                     out = _step_transposed(adjoint, adjoint, vt, gt, load(rt + i), d, N)
                     store(gk + (at + c), out + through_u * load(u + c))
-                    store(gw + (at + c), where_greater(wt, MAX_W, 0, -gd * d * _rate(wt)))
+                    store(gw + (at + c), where_greater(wt, MAX_W, 0, -gd * d * rate_of(wt)))
                     store(gu + c, load(gu + c) + through_u * load(kt + i))
-
-
-def _plan(x: Tensor) -> tuple[int, int, int]:
-    """Chunks per sequence, channels per task, and tasks."""
-    B, T, H, N = x.shape
-    chunks, heads = math.ceil(T / CHUNK), min(max(GROUP // N, 1), H)
-    return chunks, heads * N, B * chunks * math.ceil(H / heads)
-
-
-def _entering_states(a: Tensor, b: Tensor, w: Tensor, width: int, adjoint: bool) -> Tensor:
-    B, T, H, N = a.shape
-    chunks, channels, tasks = _plan(a)
-    states = a.new_zeros(B, chunks, H, N, N)
-    if chunks > 1:
-        rates = a.new_zeros(B, chunks, H, N)
-        _summarise(tasks, channels, a, b, w, states, rates, T, H * N, N, width, adjoint)
-        _chain(B * H * N, 0, states, rates, chunks, H * N, N, adjoint)
-    return states
 
 
 def _scan(r: Tensor, k: Tensor, v: Tensor, w: Tensor, u: Tensor, width: int) -> Tensor:
     _, T, H, N = r.shape
-    _, channels, tasks = _plan(r)
+    _, channels, tasks = plan(r)
     y = empty_like(r)
-    _replay(tasks, channels, r, k, v, w, u, _entering_states(k, v, w, width, False), y, T, H * N, N, width)
+    _replay(tasks, channels, r, k, v, w, u, entering_states(k, v, w, width, False), y, T, H * N, N, width)
     return y
 
 
 def _scan_backward(r: Tensor, k: Tensor, v: Tensor, w: Tensor, u: Tensor, gy: Tensor, width: int) -> list[Tensor]:
     B, T, H, N = r.shape
-    chunks, channels, tasks = _plan(r)
-    states, adjoints = _entering_states(k, v, w, width, False), _entering_states(r, gy, w, width, True)
+    chunks, channels, tasks = plan(r)
+    states, adjoints = entering_states(k, v, w, width, False), entering_states(r, gy, w, width, True)
     gradients, gu = [empty_like(r) for _ in range(4)], r.new_zeros(B * chunks, H, N)
     scratch = N + (SPAN + 2 + min(T, CHUNK) // SPAN) * channels * N
     boundaries = states.mT.contiguous(), adjoints, adjoints.mT.contiguous()
