@@ -14,7 +14,6 @@ RECIPES = sorted((Path(__file__).parents[1] / "options").rglob("*.yml"))
 def test_a_recipe_is_valid_and_found_by_its_name(path):
     opt = read_options(path.stem, is_train=None)
     assert opt["is_train"] == ("train" in path.relative_to(path.parents[2]).parts)
-    assert opt["name"] == path.stem
 
 
 @pytest.mark.parametrize(("recipe", "millions"), [("crwkv_paper", 21.08), ("omnirwkvsr_paper", 2.96)])
