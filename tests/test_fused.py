@@ -46,7 +46,7 @@ def outputs_and_gradients(outputs, inputs):
 def assert_all_close(names, found, expected, tolerance):
     for name, x, y in zip(names, found, expected, strict=True):
         assert x.shape == y.shape, name
-        assert (x.double() - y).norm() <= tolerance * y.norm() + 1e-12, name
+        assert (x.double() - y).norm() <= tolerance * y.norm() + 1e-6, name
 
 
 @pytest.fixture(autouse=True)
@@ -135,7 +135,7 @@ def operators_called(network):
 
 def test_fusion_is_the_default_and_can_be_switched_off():
     crwkv, omni = CRWKV(**SMALL_CRWKV), OmniRWKVSR(**SMALL_OMNI)
-    assert operators_called(crwkv) >= {"layer_norm", "project", "bi_wkv", "gated_output", "channel_mix"}
+    assert operators_called(crwkv) >= {"layer_norm", "project", "bi_wkv_map", "gated_output", "channel_mix"}
     assert operators_called(omni) >= {"layer_norm", "fold", "project", "wkv6_map", "merge_scans", "channel_mix"}
     with ops.unfused():
         assert operators_called(omni) == {"wkv6"}

@@ -32,21 +32,18 @@ class CRM(Branch):
 
     def forward(self, x: Tensor) -> Tensor:
         xk, xv, xr = (x, x, x) if self.shift is None else fused.mix(x, self.shift(x), self.mix)
-        return self.output(fused.gate(self.receptance(xr), self._attend(self.key(xk), self.value(xv))))
+        k, v = self.key(xk).flatten(1, 2), self.value(xv).flatten(1, 2)
+        wide = torch.promote_types(self.decay.dtype, torch.float32)  # w/T underflows in float16
+        y = bi_wkv(self.decay.to(wide) / k.shape[1], self.bonus.to(wide) / k.shape[1], k, v)
+        return self.output(fused.gate(self.receptance(xr), y.view(x.shape)))
 
     def fused(self, x: Tensor, norm: Norm, scale: Tensor) -> Tensor:
         assert self.shift is not None
         weights = torch.stack([self.key.weight, self.value.weight, self.receptance.weight])
         k, v, r = tiled.project(norm(x), self.shift.kernel(), self.mix, weights, x.new_empty(0, len(scale)))
-        v = self._attend(k, v)
+        (v,) = tiled.bi_wkv_map(k, v, self.decay, self.bonus)
         del k  # lowers the peak memory
         return tiled.gated_output(x, scale, r, v, self.output.weight)[0]
-
-    def _attend(self, k: Tensor, v: Tensor) -> Tensor:
-        tokens = k.shape[1] * k.shape[2]
-        wide = torch.promote_types(self.decay.dtype, torch.float32)  # w/T underflows in float16
-        w, u = self.decay.to(wide) / tokens, self.bonus.to(wide) / tokens
-        return bi_wkv(w, u, k.flatten(1, 2), v.flatten(1, 2)).view(k.shape)
 
 
 class Scan(nn.Module):

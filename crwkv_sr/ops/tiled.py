@@ -49,6 +49,13 @@ def project(x: Tensor, kernel: Tensor, mu: Tensor, weights: Tensor, modulation: 
     return [*others, last + bias]
 
 
+@_operator("BHWC BHWC C C")
+def bi_wkv_map(k: Tensor, v: Tensor, w: Tensor, u: Tensor) -> list[Tensor]:
+    """CRM's use of `bi_wkv`, with no views or divisions for autograd to record."""
+    tokens = k.shape[1] * k.shape[2]
+    return [portable.bi_wkv(w / tokens, u / tokens, k.flatten(1, 2), v.flatten(1, 2)).reshape(v.shape)]
+
+
 @_operator("BHWC BHWC BHWC BHWC GN")
 def wkv6_map(r: Tensor, k: Tensor, v: Tensor, w: Tensor, u: Tensor, bidirectional: bool, columns: bool) -> list[Tensor]:
     """`wkv6` for G heads of N, along the rows or down the columns, with no views for autograd to record."""
@@ -70,9 +77,18 @@ def merge_scans(
     return [residual + scale * fused.gate(gamma4 * g1 + gamma5 * g2, gamma1 * x + scanned)]
 
 
-@_operator("BHWC C BHWC CKK 2C DC CD CC")
+@_operator("BHWC C C C CKK 2C DC CD CC")
 def channel_mix(
-    residual: Tensor, scale: Tensor, x: Tensor, kernel: Tensor, mu: Tensor, key: Tensor, value: Tensor, gate: Tensor
+    x: Tensor,
+    gain: Tensor,
+    bias: Tensor,
+    scale: Tensor,
+    kernel: Tensor,
+    mu: Tensor,
+    w_k: Tensor,
+    w_v: Tensor,
+    w_r: Tensor,
 ) -> list[Tensor]:
-    xk, xr = fused.mix(x, fused.depthwise(x, kernel), mu)
-    return [residual + scale * fused.gate(F.linear(xr, gate), F.linear(fused.squared_relu(F.linear(xk, key)), value))]
+    normed = F.layer_norm(x, gain.shape, gain, bias)
+    xk, xr = fused.mix(normed, fused.depthwise(normed, kernel), mu)
+    return [x + scale * fused.gate(F.linear(xr, w_r), F.linear(fused.squared_relu(F.linear(xk, w_k)), w_v))]

@@ -1,4 +1,4 @@
-"""residual + scale ⊙ σ(W_r x_r) ⊙ W_v relu(W_k x_k)² in one pass, with the hidden width D kept to a tile."""
+"""x + scale ⊙ σ(W_r x_r) ⊙ W_v relu(W_k x_k)², for mixes of LN(x). The hidden layer, of width D, is kept to a tile."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from . import shift
+from . import layer_norm, shift
 from .launch import Kernel, subroutine
 from .memory import empty_like
 from .shift import arrange, finish_mixes_backward, locate, mix, mix_backward, prepare_mixes, read, write
@@ -89,22 +89,27 @@ def _backward(
         finish_mixes_backward(gx, gs, g_mu, g_base, g_slope, slope, mu, 0, place)
 
 
-def forward(residual: Tensor, scale: Tensor, x: Tensor, kernel: Tensor, mu: Tensor, *weights: Tensor) -> list[Tensor]:
+def forward(*inputs: Tensor) -> list[Tensor]:
+    x, gain, bias, scale, kernel, mu, *weights = inputs
+    (normed,) = layer_norm.forward(x, gain, bias)
     _, H, W, C = x.shape
     K, D, tiles = kernel.shape[-1], len(weights[0]), shift.tile_count(x)
     tasks, y = task_count(tiles), empty_like(x)
-    tensors = residual, scale, x, kernel, mu, *map(transposed, weights), y
+    tensors = x, scale, normed, kernel, mu, *map(transposed, weights), y
     _forward(tasks, TILE * (2 * C + D) + shift.scratch_size(K, C), *tensors, K, H, W, C, D, tiles, tasks)
     return [y]
 
 
 def backward(inputs: Sequence[Tensor], gradients: Sequence[Tensor], needed: Sequence[bool]) -> list[Tensor]:
-    scale, x, kernel, mu, *weights = inputs
+    x, gain, bias, scale, kernel, mu, *weights = inputs
+    (normed,) = layer_norm.forward(x, gain, bias)
     _, H, W, C = x.shape
     K, D, tiles = kernel.shape[-1], len(weights[0]), shift.tile_count(x)
-    tasks, gx, gs = task_count(tiles, 1), empty_like(x), empty_like(x)
+    tasks, g_normed, gs = task_count(tiles, 1), empty_like(x), empty_like(x)
     sums = partial_sums(tasks, scale, mu, *weights)
-    tensors = scale, x, kernel, mu, *weights, *map(transposed, weights), *gradients, gx, gs, *sums
+    tensors = scale, normed, kernel, mu, *weights, *map(transposed, weights), *gradients, g_normed, gs, *sums
     _backward(tasks, TILE * (5 * C + 2 * D) + shift.scratch_size(K, C), *tensors, K, H, W, C, D, tiles, tasks)
     g_scale, *others = (part.sum(0) for part in sums)
-    return [g_scale, gx, shift.backward(x, kernel, gs, gx, needed[2]), *others]
+    g_kernel = shift.backward(normed, kernel, gs, g_normed, needed[4])
+    gx, g_gain, g_bias = layer_norm.backward(inputs[:3], [g_normed], needed[:3])
+    return [gx.add_(gradients[0]), g_gain, g_bias, g_scale, g_kernel, *others]
