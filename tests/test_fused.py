@@ -151,3 +151,15 @@ def test_fused_network_compiles_as_one_graph(network_class, options):
     compiled = torch.compile(network, fullgraph=True, backend="aot_eager")
     found, expected = (outputs_and_gradients([f(image)], list(network.parameters())) for f in (compiled, network))
     assert_all_close(["output", *dict(network.named_parameters())], found, expected, 1e-4)
+
+
+@pytest.mark.parametrize("change", ["hook", "adapter"])
+def test_a_changed_layer_is_not_bypassed(change):
+    network, image = perturbed(OmniRWKVSR, SMALL_OMNI), torch.rand(1, 3, 8, 8)
+    doubled, branch = copy.deepcopy(network), network.groups[0][0].channel
+    doubled.groups[0][0].channel.value.weight.data *= 2
+    if change == "hook":
+        branch.value.register_forward_hook(lambda module, inputs, output: 2 * output)
+    else:
+        branch.value.__class__ = type("Adapter", (torch.nn.Linear,), {"forward": lambda s, x: 2 * x @ s.weight.T})
+    torch.testing.assert_close(network(image), doubled(image))

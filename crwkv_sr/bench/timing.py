@@ -13,7 +13,7 @@ import torch
 
 from crwkv_sr.bench.rows import Figures, Settings
 
-LONG_CALL_SECONDS = 15  # warm-up effects vanish in a call this long, so it is timed once
+LONG_CALL_SECONDS = 30  # a call this long is timed once, cold; a shorter one would show its first page faults
 
 
 def measure(call: Callable[[], object], settings: Settings) -> Figures:

@@ -12,13 +12,21 @@ class Norm(nn.LayerNorm):
         return tiled.layer_norm(x, self.weight, self.bias)[0] if tiled.takes(x) else super().forward(x)
 
 
+def _as_built(module: nn.Module) -> bool:
+    """Whether reading a module's weights is the same as calling it, which a hook or an adapter such as LoRA ends."""
+    known = type(module) in (nn.Linear, nn.ModuleList, nn.ParameterList) or type(module).__module__.startswith(
+        "crwkv_sr."
+    )
+    return known and not (module._forward_hooks or module._forward_pre_hooks)
+
+
 class Branch(nn.Module):
     """A residual branch. `forward` is its definition; `fused` computes `add_to` from the CPU's fused operators."""
 
     fusable = False
 
     def add_to(self, x: Tensor, norm: Norm, scale: Tensor) -> Tensor:
-        if self.fusable and tiled.takes(x):
+        if self.fusable and tiled.takes(x) and all(map(_as_built, self.modules())):
             return self.fused(x, norm, scale)
         return x + scale * self(norm(x))
 
