@@ -8,6 +8,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.nn import functional as F
 
 from . import scan
 from .wkv6_walk import (
@@ -32,13 +33,13 @@ _SIZES = ["pairs", "T", "H", "width", "reverse"]
 def _summarise_kernel(
     K: tl.tensor, V: tl.tensor, W: tl.tensor, rates: tl.tensor, states: tl.tensor,
     pairs: int, T: int, H: int, width: int, reverse: int,
-    HEAD: tl.constexpr, N: tl.constexpr, L: tl.constexpr, PAIRS: tl.constexpr, STAGES: tl.constexpr,
+    N: tl.constexpr, L: tl.constexpr, PAIRS: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Walks backwards, so that each token's kᵀv is added once, already decayed to the chunk's end."""
     slot, _, _, walk, token = locate(pairs, T, H, width, reverse, L, PAIRS, True)
     total, state = tl.zeros([PAIRS, N], tl.float32), tl.zeros([N, PAIRS, N], tl.float32)
     for step in tl.range(L, num_stages=STAGES):
-        at, token = advance(walk, token, step, HEAD, N)
+        at, token = advance(walk, token, step, N)
         state += across(read(V, at)) * (read(K, at) * tl.exp2(-total))[None, :, :]
         total += decay_rate(read(W, at), at)
     write_summary(rates, states, slot, walk[0] > 0, total, state)
@@ -48,13 +49,13 @@ def _summarise_kernel(
 def _output_kernel(
     R: tl.tensor, K: tl.tensor, V: tl.tensor, W: tl.tensor, U: tl.tensor, states: tl.tensor, Y: tl.tensor,
     SECOND: tl.constexpr, pairs: int, T: int, H: int, width: int, reverse: int,
-    HEAD: tl.constexpr, N: tl.constexpr, L: tl.constexpr, PAIRS: tl.constexpr, STAGES: tl.constexpr,
+    N: tl.constexpr, L: tl.constexpr, PAIRS: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     slot, _, head, walk, token = locate(pairs, T, H, width, reverse, L, PAIRS, False)
-    u = read_bonus(U, head, SECOND, HEAD, N)
+    u = read_bonus(U, head, SECOND, N)
     state = read_state(states, slot, walk[0] > 0, N)
     for step in tl.range(L, num_stages=STAGES):
-        at, token = advance(walk, token, step, HEAD, N)
+        at, token = advance(walk, token, step, N)
         r, k, v, decay = read(R, at), read(K, at), read(V, at), tl.exp2(-decay_rate(read(W, at), at))
         write(Y, at, over_keys(state, r) + tl.sum(r * u * k, 1)[:, None] * v, SECOND)
         state = state * decay[None, :, :] + across(v) * k[None, :, :]
@@ -64,14 +65,14 @@ def _output_kernel(
 def _summarise_both_kernel(
     R: tl.tensor, K: tl.tensor, V: tl.tensor, W: tl.tensor, G: tl.tensor, rates: tl.tensor, states: tl.tensor,
     local: tl.tensor, pairs: int, T: int, H: int, width: int, reverse: int,
-    HEAD: tl.constexpr, N: tl.constexpr, L: tl.constexpr, PAIRS: tl.constexpr, STAGES: tl.constexpr,
+    N: tl.constexpr, L: tl.constexpr, PAIRS: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Summarises the state and its adjoint, and on the way gives `local`: the part of gr from within the chunk."""
     slot, adjoint_slot, _, walk, token = locate(pairs, T, H, width, reverse, L, PAIRS, False)
     total = tl.zeros([PAIRS, N], tl.float64)
     state, adjoint = tl.zeros([N, PAIRS, N], tl.float32), tl.zeros([N, PAIRS, N], tl.float32)
     for step in tl.range(L, num_stages=STAGES):
-        at, token = advance(walk, token, step, HEAD, N)
+        at, token = advance(walk, token, step, N)
         g, rate = across(read(G, at)), decay_rate(read(W, at), at)
         write(local, at, tl.sum(g * state, 0), False)
         adjoint += g * (read(R, at) * tl.exp2(-total.to(tl.float32)))[None, :, :]
@@ -86,12 +87,12 @@ def _gradient_kernel(
     R: tl.tensor, K: tl.tensor, V: tl.tensor, W: tl.tensor, U: tl.tensor, G: tl.tensor, rates: tl.tensor,
     states: tl.tensor, local: tl.tensor, GR: tl.tensor, GK: tl.tensor, GV: tl.tensor, GW: tl.tensor, GU: tl.tensor,
     SECOND: tl.constexpr, pairs: int, T: int, H: int, width: int, reverse: int,
-    HEAD: tl.constexpr, N: tl.constexpr, L: tl.constexpr, PAIRS: tl.constexpr, STAGES: tl.constexpr,
+    N: tl.constexpr, L: tl.constexpr, PAIRS: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Walks backwards with the adjoint, and completes gr from the state at the chunk's start."""
     slot, adjoint_slot, head, walk, token = locate(pairs, T, H, width, reverse, L, PAIRS, True)
     live, tile = walk[0] > 0, slot[:, None] * N + tl.arange(0, N)[None, :]
-    u = read_bonus(U, head, SECOND, HEAD, N)
+    u = read_bonus(U, head, SECOND, N)
     adjoint = read_state(states, adjoint_slot, live, N)
     # The log decay's gradient is a running sum that starts as Σ_value S ⊙ G at the chunk's end, where the next
     # chunk's state stands. After the last chunk that slot holds some other state, and G is 0.
@@ -100,7 +101,7 @@ def _gradient_kernel(
     remaining = tl.load(rates + tile, live[:, None], 0.0)  # float64, as it is counted down to 0
     gu = tl.zeros([PAIRS, N], tl.float32)
     for step in tl.range(L, num_stages=STAGES):
-        at, token = advance(walk, token, step, HEAD, N)
+        at, token = advance(walk, token, step, N)
         r, k, v, w, g = read(R, at), read(K, at), read(V, at), read(W, at), read(G, at)
         rate = decay_rate(w, at)
         remaining -= rate
@@ -133,15 +134,21 @@ def chunk_length(elements: int) -> int:
     return 128 if elements >= 2**24 else 32
 
 
+def _padded(*tensors: Tensor) -> list[Tensor]:
+    """With zeros up to a head size of 16, 32 or 64, which add nothing to the other channels."""
+    head = tensors[0].shape[-1]
+    missing = max(1 << (head - 1).bit_length(), 16) - head
+    return [F.pad(x, (0, missing)) if missing else x for x in tensors]
+
+
 class _Plan:
     """How tensors shaped like `r` are cut into programs."""
 
     def __init__(self, r: Tensor, width: int) -> None:
-        self.batch, tokens, self.heads, head = r.shape
-        self.size, length = max(1 << (head - 1).bit_length(), 16), chunk_length(r.numel())
+        (self.batch, tokens, self.heads, self.size), length = r.shape, chunk_length(r.numel())
         self.chunks, self.device = -(-tokens // length), r.device
         self.pairs = self.batch * self.chunks * self.heads
-        self.sizes, self.constants = (self.pairs, tokens, self.heads, width), (head, self.size, length)
+        self.sizes, self.constants = (self.pairs, tokens, self.heads, width), (self.size, length)
 
     def summaries(self, kinds: int, rate_type: torch.dtype) -> tuple[Tensor, Tensor]:
         shape = (kinds * self.batch, self.chunks, self.heads, self.size)
@@ -157,18 +164,20 @@ class _Plan:
 
 
 def forward(r: Tensor, k: Tensor, v: Tensor, w: Tensor, u: Tensor, bidirectional: bool, width: int) -> Tensor:
+    head, (r, k, v, w, u) = u.shape[1], _padded(r, k, v, w, u)
     plan, y = _Plan(r, width), torch.empty_like(v)
     rates, states = plan.summaries(1, torch.float32)
     for reverse in (False, True)[: 1 + bidirectional]:
         plan.launch(_summarise_kernel, reverse, k, v, w, rates, states)
         scan.decayed_sums(rates, states)
         plan.launch(_output_kernel, reverse, r, k, v, w, u, states, y, reverse)
-    return y
+    return y[..., :head].contiguous()
 
 
 def backward(
     r: Tensor, k: Tensor, v: Tensor, w: Tensor, u: Tensor, gy: Tensor, bidirectional: bool, width: int
 ) -> tuple[Tensor, ...]:
+    head, (r, k, v, w, u, gy) = u.shape[1], _padded(r, k, v, w, u, gy)
     plan, grads = _Plan(r, width), [torch.empty_like(x) for x in (r, k, v, w)]
     rates, states = plan.summaries(2, torch.float64)
     local = torch.empty_like(r, dtype=torch.float32)
@@ -177,4 +186,4 @@ def backward(
         plan.launch(_summarise_both_kernel, reverse, r, k, v, w, gy, rates, states, local)
         scan.decayed_sums(rates, states)
         plan.launch(_gradient_kernel, reverse, r, k, v, w, u, gy, rates, states, local, *grads, parts, reverse)
-    return *grads, parts.sum(0)[:, : u.shape[1]]
+    return tuple(grad[..., :head] for grad in (*grads, parts.sum(0)))

@@ -1,7 +1,7 @@
-"""How a WKV6 program finds its way through [B, T, H, HEAD] tensors.
+"""How a WKV6 program finds its way through [B, T, H, N] tensors.
 
-It walks PAIRS (chunk, head) pairs side by side, one token a step. A token's values are a [PAIRS, N] tile, where N is
-HEAD rounded up to a power of two. Steps past a chunk's last token read zeros and no decay, so they change nothing.
+It walks PAIRS (chunk, head) pairs side by side, one token a step. A token's values are a [PAIRS, N] tile.
+Steps past a chunk's last token read zeros and no decay, so they change nothing.
 """
 
 import triton
@@ -34,15 +34,11 @@ def locate(
 
 
 @triton.jit
-def advance(walk: tl.tuple, token: tl.tensor, step: int, HEAD: tl.constexpr, N: tl.constexpr) -> tl.tuple:
+def advance(walk: tl.tuple, token: tl.tensor, step: int, N: tl.constexpr) -> tl.tuple:
     """The offsets and mask of this step's tile, and the next token: one row down, or the top of the next column."""
     count, origin, stride, T, width = walk
-    column = tl.arange(0, N)[None, :]
-    offsets = ((origin + token.to(tl.int64) * stride) * HEAD)[:, None] + column
-    live = (step < count)[:, None]
-    if HEAD < N:
-        live &= column < HEAD
-    return (offsets, live), token + tl.where(token < T - width, width, width - (T - 1))
+    offsets = ((origin + token.to(tl.int64) * stride) * N)[:, None] + tl.arange(0, N)[None, :]
+    return (offsets, (step < count)[:, None]), token + tl.where(token < T - width, width, width - (T - 1))
 
 
 @triton.jit
@@ -64,10 +60,9 @@ def decay_rate(w: tl.tensor, at: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def read_bonus(U: tl.tensor, head: tl.tensor, SECOND: tl.constexpr, HEAD: tl.constexpr, N: tl.constexpr) -> tl.tensor:
+def read_bonus(U: tl.tensor, head: tl.tensor, SECOND: tl.constexpr, N: tl.constexpr) -> tl.tensor:
     """u, or zeros for the second direction of a bidirectional scan."""
-    column = tl.arange(0, N)[None, :]
-    u = tl.load(U + head[:, None] * HEAD + column, column < HEAD, 0.0).to(tl.float32)
+    u = tl.load(U + head[:, None] * N + tl.arange(0, N)[None, :]).to(tl.float32)
     return tl.zeros_like(u) if SECOND else u
 
 
