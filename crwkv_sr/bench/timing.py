@@ -50,7 +50,7 @@ def _measure_cpu(call: Callable[[], object], quick: bool) -> Figures:
     held = _reset_high_water_mark()
     first = wall_time(call)
     peak = None if held is None else _high_water_mark() - held
-    least_calls, least_seconds = (1, 0.0) if quick else (3, 1.0)
+    least_calls, least_seconds = (1, 0.0) if quick else (3, 3.0)
     times = [first] if first > LONG_CALL_SECONDS else []
     while first <= LONG_CALL_SECONDS and (len(times) < least_calls or sum(times) < least_seconds):
         times.append(wall_time(call))
