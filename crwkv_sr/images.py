@@ -28,6 +28,7 @@ MAX_PIXELS = 500_000_000
 _FORMATS = ("PNG", "JPEG", "WEBP", "TIFF", "BMP")
 _STRAY_FOLDERS = frozenset({"__MACOSX", "@eaDir", "$RECYCLE.BIN"})
 _CHANNELS = {"1": 1, "L": 1, "I;16": 1, "I;16B": 1, "LA": 2, "P": 3, "RGB": 3, "PA": 4, "RGBA": 4}
+_END_MARKS = {"JPEG": b"\xff\xd9", "PNG": b"IEND"}
 _TAG = ExifTags.Base
 _PILLOW_LIMIT = threading.Lock()
 
@@ -81,7 +82,7 @@ def read_image(path: str | os.PathLike[str]) -> np.ndarray:
 
 
 def probe(data: bytes, name: str) -> Header:
-    """Return the header of an encoded image, or refuse it. Damage past the header goes unnoticed."""
+    """Return the header of an encoded image, or refuse it. Damage within the pixels goes unnoticed."""
     with _naming(name):
         return _open(data, name)[1]
 
@@ -147,22 +148,27 @@ def _own_limit() -> Iterator[None]:
 def _open(data: bytes, name: str) -> tuple[Image.Image, Header]:
     with _own_limit():
         bits = _tiff_bits(data, name) if data[:2] in (b"II", b"MM") else 8
-        image = Image.open(io.BytesIO(data), formats=_FORMATS)
+        file = io.BytesIO(data)
+        image = Image.open(file, formats=_FORMATS)
         width, height = image.size
         if width * height > MAX_PIXELS:
             raise InputError(f"{name}: {width} x {height} pixels is over the limit of {MAX_PIXELS // 10**6} megapixels")
         kind = "JPEG" if image.format == "MPO" else str(image.format)  # a phone's JPEG with a preview or gain map
+        # An interrupted copy often has its full length, the rest being zeros, which Pillow would decode as pixels.
+        if kind in _END_MARKS and data.rfind(_END_MARKS[kind], file.tell()) < 0:
+            raise OSError("its end is missing")
         if kind != "JPEG" and getattr(image, "is_animated", False):
             raise InputError(f"{name}: has several pages or frames; save each as an image of its own")
         if image.mode not in _CHANNELS:
             raise InputError(f"{name}: {image.mode} pixels are not supported; save it as grey or RGB")
-        channels = _CHANNELS[image.mode] + ("transparency" in image.info)
+        channels = _CHANNELS[image.mode]
         if kind == "PNG":
             bits = max(data[24], 8)
             if bits == 16:
                 channels = {0: 1, 4: 2, 2: 3, 6: 4}[data[25]]
             if "exif" not in image.info and b"eXIf" in data:
                 image.load()  # some programs put the EXIF chunk after the pixels
+        channels += "transparency" in image.info
         exif = image.info.get("exif")
         orientation = _orientation(exif) if exif and kind != "TIFF" else 1
     if orientation >= 5:
@@ -214,4 +220,7 @@ def _decode_16(data: bytes, image: Image.Image, header: Header) -> np.ndarray:
     if getattr(image, "tag_v2", {}).get(_TAG.ExtraSamples) == (1,):  # premultiplied, as Photoshop saves a TIFF
         for channel in range(3):
             pixels[..., channel] = cv2.divide(pixels[..., channel], pixels[..., 3], scale=65535)
+    if "transparency" in image.info:  # a PNG that names one transparent colour, as ImageMagick likes to
+        colour = np.take(np.atleast_3d(pixels), [0] if header.channels == 2 else [2, 1, 0], axis=2)
+        return np.dstack([colour, (colour != image.info["transparency"]).any(2) * np.uint16(65535)])
     return np.take(np.atleast_3d(pixels), ([0], [0, 3], [2, 1, 0], [2, 1, 0, 3])[header.channels - 1], axis=2)

@@ -140,3 +140,23 @@ def test_the_walker_skips_strays_and_survives_a_loop(tmp_path):
     assert images.find_images(tmp_path) == [tmp_path / name for name in wanted]
     with pytest.raises(InputError, match="no such folder"):
         images.find_images(tmp_path / "absent")
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_transparent_colour_becomes_alpha_at_16_bits(channels):
+    colour = DEEP[..., :channels]
+    data = png16(colour)
+    alpha = np.full(colour.shape[:2], 65535, np.uint16)
+    alpha[2, 3] = 0
+    keyed = data[:33] + chunk(b"tRNS", colour[2, 3].astype(">u2").tobytes()) + data[33:]
+    assert_decodes_to(keyed, np.dstack([colour, alpha]))
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG"])
+def test_a_half_copied_file_of_full_length_is_refused(kind):
+    photo = Image.fromarray(RGBA[..., :3])
+    thumbnail = b"Exif\0\0" + saved(photo.resize((8, 8)), "JPEG")  # whose end is not the picture's
+    data = saved(photo, kind, exif=thumbnail)
+    assert images.decode(data + b"a motion clip", "x").shape == (40, 56, 3)
+    with pytest.raises(InputError, match="x: truncated"):
+        images.decode(data[:-300].ljust(len(data), b"\0"), "x")
