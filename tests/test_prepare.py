@@ -172,3 +172,11 @@ def test_a_newer_or_damaged_lmdb_is_refused(tmp_path):
     for name, message in (("newer", "upgrade"), ("cut", "not a readable LMDB"), ("empty", "holds no images")):
         with pytest.raises(InputError, match=message):
             packed(tmp_path / name, 2)
+
+
+def test_an_lmdb_whose_download_stopped_is_refused(tmp_path):
+    shutil.copytree(FIXTURES / "lmdb_v1", tmp_path / "data")
+    data = tmp_path / "data/gt.lmdb/data.mdb"
+    data.write_bytes(data.read_bytes()[:8192].ljust(data.stat().st_size, b"\0"))  # its room was reserved beforehand
+    with pytest.raises(InputError, match=r"gt\.lmdb: a damaged LMDB"):
+        packed(tmp_path / "data", 2)

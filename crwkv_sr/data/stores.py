@@ -2,6 +2,8 @@
 
 import os
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import unquote_to_bytes
 
@@ -76,8 +78,9 @@ class Lmdb:
             raise InputError(f"{root}: written by a newer crwkv_sr; upgrade to read it")
         # The keys are the truth. meta_info.txt, which stock BasicSR cuts at the first dot, is not needed.
         unescape = unquote_to_bytes if marker.exists() else bytes
-        with open_lmdb(root).begin() as transaction:
-            self._keys = {os.fsdecode(unescape(key)): key for key in transaction.cursor().iternext(values=False)}
+        with self._reading() as transaction:
+            keys = map(bytes, transaction.cursor().iternext(values=False))
+            self._keys = {os.fsdecode(unescape(key)): key for key in keys}
         self.names = list(self._keys)
 
     def describe(self, name: str) -> str:
@@ -86,8 +89,16 @@ class Lmdb:
 
     def read(self, name: str) -> bytes:
         """Return the encoded image."""
-        with open_lmdb(self.root).begin() as transaction:
+        with self._reading() as transaction:
             return bytes(transaction.get(self._keys[name], b""))
+
+    @contextmanager
+    def _reading(self) -> Iterator[lmdb.Transaction]:
+        try:
+            with open_lmdb(self.root).begin() as transaction:
+                yield transaction
+        except lmdb.Error as error:
+            raise InputError(f"{self.root}: a damaged LMDB ({error})") from None
 
 
 Store = Folder | Lmdb
