@@ -216,6 +216,7 @@ class RunsCode:
         (["empty"], "no PNG, JPEG"),
         (["a.png", "-o", "net.pth"], "must be a folder"),
         (["a.png", "-o", "b.png", "--format", "jpg"], "does not go with"),
+        (["a.png", "-o", "b.avif"], "must end in .png"),
         (["a.png", "--tile", "4"], "tile size"),
         (["a.png", "--tile", "-4"], "tile size"),
         (["a.png", "--device", "gpu"], "cannot use the device"),

@@ -33,17 +33,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from crwkv_sr.inference.planning import plan
-
-    shared = {"overwrite": args.overwrite, "compare": args.compare}
-    work = plan(
-        args.inputs, args.output, kind=_FORMATS.get(args.format), **shared
-    )  # refuses before torch's slow import
-
     from crwkv_sr.inference import tiling
     from crwkv_sr.inference.batch import restore_files
     from crwkv_sr.inference.loading import load
+    from crwkv_sr.inference.planning import plan
 
+    shared = {"overwrite": args.overwrite, "compare": args.compare}
+    work = plan(args.inputs, args.output, kind=_FORMATS.get(args.format), **shared)
     tile = tiling.TILE if args.tile is None else args.tile
     overlap = min(tiling.OVERLAP, max(tile, 0) // 4) if args.overlap is None else args.overlap
     tiling.check_tiling(tile, overlap)

@@ -54,7 +54,10 @@ def plan(
     if ".." in output.parts:  # new/../photos does not exist yet, but is photos once `new` has been made
         output = Path(os.path.realpath(output))
     named = next((name for name, suffixes in FORMATS.items() if output.suffix.lower() in suffixes), None)
-    if named and len(inputs) == 1 and not inputs[0].is_dir() and not output.is_dir():
+    is_picture = output.suffix.lower() in SUFFIXES | _UNREADABLE and not output.is_dir()
+    if is_picture and len(inputs) == 1 and not inputs[0].is_dir():
+        if named is None:
+            raise InputError(f"{output}: the name must end in .png, .jpg, .webp, .tif or .bmp")
         if kind not in (None, named):
             raise InputError(f"{output}: this name does not go with --format {kind.lower()}")
         return _vet([Job(inputs[0], output, named)], compare)
