@@ -65,6 +65,7 @@ def test_a_misspelt_key_is_refused_with_the_nearest(key, nearest):
         ("train:pixel_opt=L1Loss", "train:pixel_opt must be a section"),
         ("val:metrics:psnr:test_y_channel=flase", "must be true or false"),
         ("val:metrics:pnsr:crop_border=4", "val:metrics:pnsr is misspelt"),
+        ("val:metrics:psnr:type=calculate_psnr_pt", r"did you mean calculate_psnr\?"),
         ("val:tile=8", "val:tile: the tile size"),
         ("val=~", "validation sets would not be used"),
         ("path:param_key_g=param_ema", "must be params or params_ema"),
@@ -96,6 +97,15 @@ def test_an_overridden_seed_is_the_one_used():
     first = [weights(name)["params"]["conv_first.weight"] for name in ("forced", "run", "other")]
     assert first[0].equal(first[1])
     assert not first[0].equal(first[2])
+
+
+def test_none_clears_an_option_but_is_a_choice_of_shift_in():
+    opt = read("train:scheduler=None", "path:resume_state=none", "network_g:shift_in=none", network_g={"type": "CRWKV"})
+    assert (opt["train"]["scheduler"], opt["path"]["resume_state"], opt["network_g"]["shift_in"]) == (
+        None,
+        None,
+        "none",
+    )
 
 
 def test_numbers_are_numbers_and_names_are_text():

@@ -116,13 +116,15 @@ def _check_val(opt: Options, others: set[str]) -> None:
     check_section(val, "val:", VAL, others)
     with blamed_on("val:tile"):
         check_tiling(val["tile"], val["tile_overlap"])
+    # BasicSR also registers forms for tensors, which would fail on the arrays that validation has.
+    known = {name: metric for name, metric in entries(METRIC_REGISTRY).items() if not name.endswith("_pt")}
     for name, metric in (val["metrics"] or {}).items():
         where = f"val:metrics:{name}"
         if not isinstance(metric, dict):
             raise InputError(f"{where} must be a section with a type, such as calculate_psnr")
         if metric.get("crop_border") == "scale":
             metric["crop_border"] = opt.get("scale", 1)
-        check_call(metric, f"{where}:", entries(METRIC_REGISTRY), given=("img", "img2"), others=("better",))
+        check_call(metric, f"{where}:", known, given=("img", "img2"), others=("better",))
         one_of("higher", "lower").apply(metric.get("better"), f"{where}:better")
         if "crop_border" in metric:
             metric["crop_border"] = whole(0, 0).apply(metric["crop_border"], f"{where}:crop_border")

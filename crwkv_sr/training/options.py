@@ -116,10 +116,10 @@ def _override(opt: Options, overrides: Iterable[str]) -> None:
                 raise InputError(f"--force_yml {entry}: {key} is not a section")
         if keys[-1] == "filename_tmpl":  # its braces are not YAML's
             values[keys[-1]] = value
+        elif value.lower() == "none" and keys[-1] != "shift_in":  # BasicSR's null, but one of that switch's choices
+            values[keys[-1]] = None
         else:
-            values[keys[-1]] = (
-                None if value.lower() == "none" else safe_yaml.parse(value, f"--force_yml {spelling}", keys[-1])
-            )
+            values[keys[-1]] = safe_yaml.parse(value, f"--force_yml {spelling}", keys[-1])
 
 
 def _check(opt: Options, is_train: bool) -> None:
