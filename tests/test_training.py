@@ -108,6 +108,16 @@ def test_a_failed_validation_saves_first(monkeypatch, capsys):
     assert files("experiments/run/training_states") == ["3.state"]
 
 
+@pytest.mark.parametrize(("method", "remedy"), [("optimize_parameters", "train:accumulate"), ("restore", "val:tile")])
+def test_a_full_gpu_is_told_with_its_remedy(method, remedy, monkeypatch, capsys):
+    def fail(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr("crwkv_sr.training.preflight._try_out", lambda *_: None)  # its corner of an image would fit
+    monkeypatch.setattr(RestorationModel, method, fail)
+    assert remedy in refusal(train(train__total_iter=1), capsys)
+
+
 def test_the_log_is_whole_though_basicsrs_logger_was_used_before():
     build_network(PLAIN_NET)
     before = list(get_root_logger().handlers)

@@ -38,7 +38,10 @@ def evaluate(restore: Callable[[Tensor], Tensor], dataset: Any, opt: Options, sa
         sample = dataset[index]
         name = _name(sample["lq_path"], dataset.opt)
         where = f"{dataset.opt['name']}, {name}"
-        output = restore(sample["lq"][None])[0]
+        try:
+            output = restore(sample["lq"][None])[0]
+        except torch.OutOfMemoryError as error:
+            raise InputError(f"{where}: out of GPU memory; set val:tile, or lower it") from error
         if not output.isfinite().all():
             raise InputError(f"{where}: the network's output holds NaN or infinity")
         images = {"img": _pixels(output, dataset.opt)}

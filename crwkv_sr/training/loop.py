@@ -79,7 +79,11 @@ def _loop(run: Run, board: Board | None) -> None:
             seed_step(opt, iteration)
             model.update_learning_rate(iteration)
             model.feed_data(batch)
-            model.optimize_parameters(iteration)
+            try:
+                model.optimize_parameters(iteration)
+            except torch.OutOfMemoryError as error:
+                remedy = "raise train:accumulate, or lower datasets:train:batch_size_per_gpu or gt_size"
+                raise InputError(f"out of GPU memory at iteration {iteration}: {remedy}") from error
             progress.step(iteration, waited)
 
             signal = stop.agreed(iteration) if iteration < total else 0
