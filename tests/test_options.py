@@ -205,8 +205,9 @@ def test_a_shipped_recipe_is_found_by_name_and_valid(recipe):
 
 
 def test_a_missing_file_is_not_mistaken_for_a_recipe():
-    with pytest.raises(InputError, match=r"no such option file$"):
-        find_options("mine/set5.yml")
+    for path in ("mine/set5.yml", "options/mine/set5.yml"):
+        with pytest.raises(InputError, match=r"no such option file$"):
+            find_options(path)
     with pytest.raises(InputError, match="did you mean urban100"):
         find_options("urban10")
 
