@@ -47,6 +47,7 @@ def compile_instead_of_launching(target):
 
         return launch
 
+    torch.version.hip = "6.4" if TARGETS[target].backend == "hip" else None
     triton.runtime.driver.set_active(AbsentGpu(target))
     triton.JITFunction.__getitem__ = launcher
     return kernels

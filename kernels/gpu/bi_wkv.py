@@ -24,6 +24,7 @@ from .bi_wkv_walk import (
     read_carry,
     write_summary,
 )  # fmt: skip
+from .registers import allow_registers
 from .scan import LOG2E, NOTHING
 
 _SIZES = ["lanes", "T", "C", "L"]
@@ -164,6 +165,7 @@ TILES = {
     _summarise_adjoint_kernel: (128, 4),
     _gradient_kernel: (128, 4),
 }
+_REGISTERS = {_summarise_adjoint_kernel: 96}
 
 
 def chunk_length(elements: int) -> int:
@@ -184,7 +186,8 @@ def _unpack(carries: Tensor) -> tuple[Tensor, Tensor]:
 def _launch(kernel: triton.JITFunction, k: Tensor, *arguments: object) -> None:
     (batch, tokens, channels), length, (block, steps) = k.shape, chunk_length(k.numel()), TILES[kernel]
     lanes = batch * -(-tokens // length) * channels
-    kernel[(-(-lanes // block),)](*arguments, lanes, tokens, channels, length, block, steps, num_warps=block // 32)
+    options = {"num_warps": block // 32, **allow_registers(_REGISTERS.get(kernel))}
+    kernel[(-(-lanes // block),)](*arguments, lanes, tokens, channels, length, block, steps, **options)
 
 
 def forward(w: Tensor, u: Tensor, k: Tensor, v: Tensor, carries: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from . import scan
+from .registers import allow_registers
 from .wkv6_walk import (
     LOG2E,
     MAX_W,
@@ -127,6 +128,7 @@ TILES = {
     _summarise_both_kernel: (2, 1, 3),
     _gradient_kernel: (4, 1, 3),
 }
+_REGISTERS = {_summarise_both_kernel: 255}
 
 
 def chunk_length(elements: int) -> int:
@@ -160,7 +162,8 @@ class _Plan:
         warps = max(warps, self.size // 32)
         block = max(per_thread * 16 // self.size, 1) * warps * 32 // self.size
         grid = (-(-self.pairs // block),)
-        kernel[grid](*arguments, *self.sizes, int(reverse), *self.constants, block, stages, num_warps=warps)
+        options = {"num_warps": warps, **allow_registers(_REGISTERS.get(kernel))}
+        kernel[grid](*arguments, *self.sizes, int(reverse), *self.constants, block, stages, **options)
 
 
 def forward(r: Tensor, k: Tensor, v: Tensor, w: Tensor, u: Tensor, bidirectional: bool, width: int) -> Tensor:
