@@ -87,3 +87,25 @@ def test_a_training_step_matches_float64_on_the_cpu(name, amp, monkeypatch):
     expected = step(copy.deepcopy(net).double(), image.double())
     for actual, wanted in zip(step(net.cuda(), image.cuda()), expected, strict=True):
         assert relative_error(actual, wanted) < (1e-4 if amp is None else 8 * torch.finfo(amp).eps)
+
+
+def test_a_replayed_step_gives_the_gradients_of_an_ordinary_one():
+    pytest.importorskip("basicsr")
+    from crwkv_sr.models.graphs import Replayed
+
+    net = NETWORKS["OmniRWKVSR"]().cuda()
+
+    def step(lq, gt):
+        net.zero_grad()
+        loss = (net(lq) - gt).square().mean()
+        loss.backward()
+        return {"loss": loss.detach()}
+
+    def outcome(function, lq, gt):
+        return function(lq, gt)["loss"].clone(), torch.cat([p.grad.flatten() for p in net.parameters()])
+
+    replayed = Replayed(step, list(net.parameters()))
+    for side in (16, 24) * 4:
+        batch = randn(2, 3, side, side), randn(2, 3, 2 * side, 2 * side)
+        for actual, expected in zip(outcome(replayed, *batch), outcome(step, *batch), strict=True):
+            assert relative_error(actual, expected) < 1e-3

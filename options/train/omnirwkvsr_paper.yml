@@ -51,7 +51,7 @@ train:
   pixel_opt: {type: L1Loss}
   amp: auto # bfloat16 on a GPU; ~ for float32
   compile: auto
-  cuda_graph: true
+  cuda_graph: false # true saves kernel launches
 
 val:
   val_freq: 10000
