@@ -14,9 +14,8 @@ class Norm(nn.LayerNorm):
 
 def _as_built(module: nn.Module) -> bool:
     """Whether reading a module's weights is the same as calling it, which a hook or an adapter such as LoRA ends."""
-    known = type(module) in (nn.Linear, nn.ModuleList, nn.ParameterList) or type(module).__module__.startswith(
-        "crwkv_sr."
-    )
+    kind = type(module)
+    known = kind in (nn.Linear, nn.ModuleList, nn.ParameterList) or kind.__module__.startswith("crwkv_sr.")
     return known and not (module._forward_hooks or module._forward_pre_hooks)
 
 

@@ -27,9 +27,8 @@ def shift(x: Tensor, bands: Sequence[Band]) -> Tensor:
 def depthwise(x: Tensor, kernel: Tensor) -> Tensor:
     """Correlate each channel with its own odd kernel [C, K, K], with zeros beyond the border."""
     if on_gpu.takes(x, kernel):
-        return on_gpu.depthwise(
-            x.to(torch.get_autocast_dtype("cuda")) if torch.is_autocast_enabled("cuda") else x, kernel
-        )
+        dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else x.dtype
+        return on_gpu.depthwise(x.to(dtype), kernel)
     y = F.conv2d(x.permute(0, 3, 1, 2), kernel[:, None], padding=kernel.shape[-1] // 2, groups=kernel.shape[0])
     return y.permute(0, 2, 3, 1)
 
