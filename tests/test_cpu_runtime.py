@@ -119,7 +119,7 @@ from cpu import gated_output, tile
 x, r, v = torch.randn(3, 1, 9, 9, 48)
 scale, weight = torch.randn(48), torch.randn(48, 48)
 with install_recorder("numba:compile") as compiled:
-    (y,) = gated_output.forward(x, scale, r, v, weight)
+    y = gated_output.forward(x, scale, r, v, weight)
 torch.testing.assert_close(y, x + scale * ((r.sigmoid() * v) @ weight.T), atol=1e-4, rtol=1e-4)
 print(tile.ROWS, bool(compiled.buffer))
 """

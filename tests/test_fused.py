@@ -14,11 +14,11 @@ from crwkv_sr.ops.tiled_operator import TiledOperator
 OPERATORS = [value for value in vars(tiled).values() if isinstance(value, TiledOperator)]
 # Between them: one pixel, ragged and whole tiles, a kernel larger than the map, and every width of matrix panel.
 SIZES = [
-    {"B": 1, "H": 1, "W": 1, "C": 16, "D": 16, "K": 7, "P": 1, "M": 3},
-    {"B": 2, "H": 11, "W": 21, "C": 48, "D": 64, "K": 5, "P": 3, "M": 0},
-    {"B": 3, "H": 24, "W": 16, "C": 32, "D": 112, "K": 7, "P": 5, "M": 3},
-    {"B": 1, "H": 3, "W": 70, "C": 80, "D": 32, "K": 1, "P": 2, "M": 3},
-    {"B": 1, "H": 17, "W": 5, "C": 16, "D": 64, "K": 13, "P": 4, "M": 0},
+    {"B": 1, "H": 1, "W": 1, "C": 16, "D": 16, "K": 7},
+    {"B": 2, "H": 11, "W": 21, "C": 48, "D": 64, "K": 5},
+    {"B": 3, "H": 24, "W": 16, "C": 32, "D": 112, "K": 7},
+    {"B": 1, "H": 3, "W": 70, "C": 80, "D": 32, "K": 1},
+    {"B": 1, "H": 17, "W": 5, "C": 16, "D": 64, "K": 13},
 ]
 each_operator = pytest.mark.parametrize("operator", OPERATORS, ids=lambda operator: operator.name)
 
@@ -34,7 +34,7 @@ def arguments(operator, sizes):
 
 
 def flags(operator, sizes):
-    return (sizes["B"] > 1, sizes["H"] % 2 == 1) if operator is tiled.wkv6_map else ()
+    return (sizes["B"] == 2,) if operator is tiled.vrsm else ()
 
 
 def outputs_and_gradients(outputs, inputs):
@@ -62,10 +62,11 @@ def fresh_memory_is_nan():
 def test_operator_and_gradients_match_the_definition(operator, sizes):
     inputs = arguments(operator, sizes)
     wide = [x.detach().double().requires_grad_() for x in inputs]
-    found = outputs_and_gradients(operator(*inputs, *flags(operator, sizes)), inputs)
-    expected = outputs_and_gradients(operator.plain(*wide, *flags(operator, sizes)), wide)
-    names = ["output"] * (len(found) - len(inputs)) + list(operator.names)
-    assert_all_close(names, found, expected, 1e-5)
+    found = outputs_and_gradients([operator(*inputs, *flags(operator, sizes))], inputs)
+    expected = outputs_and_gradients([operator.plain(*wide, *flags(operator, sizes))], wide)
+    assert_all_close(["output", *operator.names], found, expected, 1e-5)
+    with torch.no_grad():
+        assert torch.equal(operator(*inputs, *flags(operator, sizes)), found[0])
 
 
 @each_operator
@@ -77,7 +78,7 @@ def test_opcheck(operator):
 def test_strided_maps_give_the_same_result(operator):
     inputs = arguments(operator, SIZES[1])
     strided = [x.mT.contiguous().mT if x.dim() > 1 else x for x in inputs]
-    assert all(map(torch.equal, *(operator(*xs, *flags(operator, SIZES[1])) for xs in (inputs, strided))))
+    assert torch.equal(*(operator(*xs, *flags(operator, SIZES[1])) for xs in (inputs, strided)))
 
 
 @each_operator
@@ -91,10 +92,27 @@ def test_shapes_that_do_not_fit_are_refused_by_name(operator):
         operator(*(x.double() for x in inputs), *options)
 
 
+def test_heads_that_do_not_fill_the_width_are_refused():
+    *inputs, first_u = arguments(tiled.vrsm, SIZES[1])[:9]
+    with pytest.raises(ValueError, match="2 heads of 16 do not make 48"):
+        tiled.vrsm(*inputs, first_u[1:], *inputs[5:], first_u[1:], False)
+
+
+@each_operator
+def test_a_second_backward_pass_adds_the_same_gradients(operator):
+    """Parameters' gradients are views of one tensor, and kernels work in place: neither may show."""
+    inputs = arguments(operator, SIZES[1])
+    loss = operator(*inputs, *flags(operator, SIZES[1])).square().sum()
+    loss.backward(retain_graph=True)
+    once = [x.grad.clone() for x in inputs]
+    loss.backward()
+    assert all(torch.equal(x.grad, 2 * first) for x, first in zip(inputs, once, strict=True))
+
+
 def test_layer_norm_copes_with_a_large_mean():
     x, weight, bias = arguments(tiled.layer_norm, SIZES[1])
-    expected = tiled.layer_norm.plain((x + 100).double(), weight.double(), bias.double())[0]
-    assert relative_error(tiled.layer_norm(x + 100, weight, bias)[0], expected) < 1e-4
+    expected = tiled.layer_norm.plain((x + 100).double(), weight.double(), bias.double())
+    assert relative_error(tiled.layer_norm(x + 100, weight, bias), expected) < 1e-4
 
 
 SMALL_CRWKV = {"dim": 16, "num_blocks": (1, 1, 0, 1), "num_refinement_blocks": 0, "hidden_ratio": 1}
@@ -135,8 +153,8 @@ def operators_called(network):
 
 def test_fusion_is_the_default_and_can_be_switched_off():
     crwkv, omni = CRWKV(**SMALL_CRWKV), OmniRWKVSR(**SMALL_OMNI)
-    assert operators_called(crwkv) >= {"layer_norm", "project", "bi_wkv_map", "gated_output", "channel_mix"}
-    assert operators_called(omni) >= {"layer_norm", "fold", "project", "wkv6_map", "merge_scans", "channel_mix"}
+    assert operators_called(crwkv) >= {"layer_norm", "crm", "channel_mix"}
+    assert operators_called(omni) >= {"fold", "vrsm", "channel_mix"}
     with ops.unfused():
         assert operators_called(omni) == {"wkv6"}
     with torch.autocast("cpu"):

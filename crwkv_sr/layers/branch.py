@@ -9,7 +9,7 @@ class Norm(nn.LayerNorm):
     """LayerNorm over the channels of a map."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return tiled.layer_norm(x, self.weight, self.bias)[0] if tiled.takes(x) else super().forward(x)
+        return tiled.layer_norm(x, self.weight, self.bias) if tiled.takes(x) else super().forward(x)
 
 
 def _as_built(module: nn.Module) -> bool:

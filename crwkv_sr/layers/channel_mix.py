@@ -33,7 +33,7 @@ class ChannelMix(Branch):
     def fused(self, x: Tensor, norm: Norm, scale: Tensor) -> Tensor:
         assert self.shift is not None
         weights = self.key.weight, self.value.weight, self.receptance.weight
-        return tiled.channel_mix(x, norm.weight, norm.bias, scale, self.shift.kernel(), self.mix, *weights)[0]
+        return tiled.channel_mix(x, norm.weight, norm.bias, scale, self.shift.kernel(), self.mix, *weights)
 
 
 class MLP(Branch):

@@ -78,7 +78,7 @@ class OmniShift(nn.Module):
     def kernel(self) -> Tensor:
         """All terms as one depthwise kernel [C, K, K]. Never cached: EMA changes weights behind a module's back."""
         if len(self.weights) == 6 and self.dilation == 1 and tiled.takes(self.fixed, channel_axis=1):
-            return tiled.fold(self.fixed, *self.kernels, self.weights)[0]
+            return tiled.fold(self.fixed, *self.kernels, self.weights)
         return fused.fold([self.fixed[0], *map(self._dilated, self.kernels), *self.fixed[1:]], self.weights)
 
     def _dilated(self, kernel: Tensor) -> Tensor:

@@ -40,10 +40,8 @@ class CRM(Branch):
     def fused(self, x: Tensor, norm: Norm, scale: Tensor) -> Tensor:
         assert self.shift is not None
         weights = torch.stack([self.key.weight, self.value.weight, self.receptance.weight])
-        k, v, r = tiled.project(norm(x), self.shift.kernel(), self.mix, weights, x.new_empty(0, len(scale)))
-        (v,) = tiled.bi_wkv_map(k, v, self.decay, self.bonus)
-        del k  # lowers the peak memory
-        return tiled.gated_output(x, scale, r, v, self.output.weight)[0]
+        own = self.shift.kernel(), self.mix, weights, self.decay, self.bonus, self.output.weight
+        return tiled.crm(x, norm.weight, norm.bias, scale, *own)
 
 
 class Scan(nn.Module):
@@ -63,6 +61,10 @@ class Scan(nn.Module):
 
     def forward(self, x: Tensor) -> list[Tensor]:
         return fused.modulate(x, self.shift(x), self.mix, self.alpha, self.beta)
+
+    def operands(self) -> tuple[Tensor, ...]:
+        """For `tiled.vrsm`."""
+        return self.shift.kernel(), self.mix, torch.stack([self.alpha, self.beta, self.decay]), self.bonus
 
 
 class VRSM(Branch):
@@ -98,18 +100,12 @@ class VRSM(Branch):
         return fused.gate(sum(gates[1:], gates[0]), self.skip * x + self.norm(sum(outputs[1:], outputs[0])))
 
     def fused(self, x: Tensor, norm: Norm, scale: Tensor) -> Tensor:
-        normed, (first, second) = norm(x), self._scans()
+        first, second = self._scans()
         weights = torch.stack([p.weight for p in (self.receptance, self.key, self.value, self.gate, self.decay)])
-
-        def output_and_gate(scan: Scan, columns: bool) -> tuple[Tensor, Tensor]:
-            modulation = torch.stack([scan.alpha, scan.beta, scan.decay])
-            r, k, v, g, w = tiled.project(normed, scan.shift.kernel(), scan.mix, weights, modulation)
-            return tiled.wkv6_map(r, k, v, w, scan.bonus, self.bidirectional, columns)[0], g
-
-        (o1, g1), (o2, g2) = output_and_gate(first, False), output_and_gate(second, True)
         gammas = self.skip, first.output_scale, second.output_scale, first.gate_scale, second.gate_scale
         vectors = torch.stack([scale, *gammas, self.norm.weight, self.norm.bias])
-        return tiled.merge_scans(x, normed, o1, o2, g1, g2, vectors)[0]
+        scans = *first.operands(), *second.operands()
+        return tiled.vrsm(x, norm.weight, norm.bias, weights, vectors, *scans, self.bidirectional)
 
     def _scans(self) -> list[Scan]:
         return cast(list[Scan], list(self.scans))

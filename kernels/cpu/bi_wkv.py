@@ -129,6 +129,11 @@ def _replay_adjoint(
             store(gk + here, scale * (load(v + here) * g - g_times_y))
 
 
+def _sizes(v: Tensor) -> tuple[int, int, int]:
+    B, *tokens, C = v.shape
+    return B, math.prod(tokens), C
+
+
 def _plan(w: Tensor, u: Tensor, T: int) -> tuple[int, int, bool]:
     """The chunk length, the chunks per sequence, and whether w and u are mild."""
     decay, bonus = (max(map(abs, x.tolist())) for x in (w, u))
@@ -138,12 +143,12 @@ def _plan(w: Tensor, u: Tensor, T: int) -> tuple[int, int, bool]:
 
 
 def forward(w: Tensor, u: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """w, u: [C]; k, v: [B, T, C]."""
+    """w, u: [C]; k, v: [B, T, C], or maps [B, H, W, C] to be scanned by rows."""
     if v.numel() == 0:
         return torch.empty_like(v)
     channels = len(w)
     w, u, k, v = map(pad_lanes, (w, u, k, v))
-    B, T, C = v.shape
+    B, T, C = _sizes(v)
     L, chunks, mild = _plan(w, u, T)
     sums, y = empty(B * chunks, 2 * 3 * C, dtype=torch.float64), empty_like(v)
     _summarise(B * chunks, L * SUM, w, k, v, sums, T, C, L, mild)
@@ -158,7 +163,7 @@ def backward(w: Tensor, u: Tensor, k: Tensor, v: Tensor, gy: Tensor) -> tuple[Te
         return tuple(map(torch.zeros_like, (w, u, k, v)))
     channels = len(w)
     w, u, k, v, gy = map(pad_lanes, (w, u, k, v, gy))
-    B, T, C = v.shape
+    B, T, C = _sizes(v)
     L, chunks, mild = _plan(w, u, T)
     tasks = B * chunks
     entering, sums = (empty(tasks, 2 * fields * C, dtype=torch.float64) for fields in (5, 3))

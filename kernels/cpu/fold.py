@@ -43,13 +43,14 @@ def _backward(
         g_weights[i] = total
 
 
-def forward(*inputs: Tensor) -> list[Tensor]:
+def forward(inputs: Sequence[Tensor], keep: bool) -> list[Tensor]:
     out = torch.zeros_like(inputs[4])
     _forward(1, 0, *inputs, out, len(out))
     return [out]
 
 
-def backward(inputs: Sequence[Tensor], gradients: Sequence[Tensor], needed: Sequence[bool]) -> list[Tensor]:
-    results = [torch.empty_like(x) for x in inputs]
-    _backward(1, 0, *inputs, *gradients, *results, len(inputs[4]))
-    return results
+def backward(inputs: Sequence[Tensor], kept: Sequence[Tensor], gy: Tensor, needed: Sequence[bool]) -> list[Tensor]:
+    sizes = [x.numel() for x in inputs[1:]]
+    g_fixed, others = torch.empty_like(inputs[0]), gy.new_empty(sum(sizes))
+    _backward(1, 0, *inputs, gy, g_fixed, *others.split_with_sizes(sizes), len(gy))
+    return [g_fixed, others]

@@ -9,7 +9,7 @@ from torch import Tensor
 from .launch import Kernel, subroutine
 from .memory import empty_like
 from .simd import LANES, Floats, full, load, spread, sqrt, store, sum_lanes
-from .tile import TILE, accumulate, partial_sums, run_count, share, task_count
+from .tile import TILE, Sums, accumulate, run_count, share, task_count
 
 EPSILON = 1e-5
 STATISTICS = 2 * (TILE + LANES)  # floats: two numbers for each pixel, each list with room for a last whole vector
@@ -51,6 +51,24 @@ def standardise_backward(g: Floats, standard: Floats, inverse: Floats, count: in
             store(g + i, (load(g + i) - total - load(standard + i) * along) * factor)
 
 
+@subroutine
+def normalise_backward(
+    gx: Floats, g_weight: Floats, g_bias: Floats, gy: Floats, standard: Floats, inverse: Floats, weight: Floats,
+    count: int, C: int,
+) -> None:  # fmt: skip
+    """Back through the weight, the bias and `standardise`. gx may take gy's place."""
+    for c in range(0, C, LANES):
+        total = along = full(0, 1)
+        for i in range(c, count * C, C):
+            g = load(gy + i)
+            total += g
+            along += g * load(standard + i)
+            store(gx + i, g * load(weight + c))
+        accumulate(g_weight + c, along)
+        accumulate(g_bias + c, total)
+    standardise_backward(gx, standard, inverse, count, C)
+
+
 @Kernel
 def _forward(
     task: int, standard: Floats, x: Floats, weight: Floats, bias: Floats, y: Floats,
@@ -67,34 +85,31 @@ def _forward(
 @Kernel
 def _backward(
     task: int, standard: Floats, x: Floats, weight: Floats, gy: Floats, gx: Floats, g_weight: Floats, g_bias: Floats,
-    pixels: int, C: int, tiles: int, tasks: int,
+    pixels: int, C: int, tiles: int, tasks: int, pitch: int,
 ) -> None:  # fmt: skip
+    inverse, own = standard + TILE * C, task * pitch
     for tile in share(task, tasks, tiles):
         at, count = tile * TILE * C, min(TILE, pixels - tile * TILE)
-        standardise(standard, x + at, standard + TILE * C, count, C)
-        for c in range(0, C, LANES):
-            total = along = full(0, 1)
-            for i in range(c, count * C, C):
-                g = load(gy + (at + i))
-                total += g
-                along += g * load(standard + i)
-                store(gx + (at + i), g * load(weight + c))
-            accumulate(g_weight + (task * C + c), along)
-            accumulate(g_bias + (task * C + c), total)
-        standardise_backward(gx + at, standard, standard + TILE * C, count, C)
+        standardise(standard, x + at, inverse, count, C)
+        normalise_backward(gx + at, g_weight + own, g_bias + own, gy + at, standard, inverse, weight, count, C)
 
 
-def forward(x: Tensor, weight: Tensor, bias: Tensor) -> list[Tensor]:
+def normalise(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     (pixels, tiles), C = run_count(x), x.shape[-1]
     tasks, y = task_count(tiles), empty_like(x)
     _forward(tasks, TILE * C + STATISTICS, x, weight, bias, y, pixels, C, tiles, tasks)
-    return [y]
+    return y
 
 
-def backward(inputs: Sequence[Tensor], gradients: Sequence[Tensor], needed: Sequence[bool]) -> list[Tensor]:
-    x, weight, bias = inputs
+def forward(inputs: Sequence[Tensor], keep: bool) -> list[Tensor]:
+    return [normalise(*inputs)]
+
+
+def backward(inputs: Sequence[Tensor], kept: Sequence[Tensor], gy: Tensor, needed: Sequence[bool]) -> list[Tensor]:
+    x, weight, _ = inputs
     (pixels, tiles), C = run_count(x), x.shape[-1]
-    tasks, gx = task_count(tiles, 1), empty_like(x)
-    sums = partial_sums(tasks, weight, bias)
-    _backward(tasks, TILE * C + STATISTICS, x, weight, *gradients, gx, *sums, pixels, C, tiles, tasks)
-    return [gx, *(part.sum(0) for part in sums)]
+    sums, gx = Sums(tiles, inputs[1:]), empty_like(x)
+    _backward(
+        sums.tasks, TILE * C + STATISTICS, x, weight, gy, gx, *sums.parts, pixels, C, tiles, sums.tasks, sums.pitch
+    )
+    return [gx, sums.total()]

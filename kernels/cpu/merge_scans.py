@@ -10,7 +10,7 @@ from .launch import Kernel, inline, subroutine
 from .layer_norm import STATISTICS, standardise, standardise_backward
 from .memory import empty_like
 from .simd import LANES, Floats, Vec, load, store
-from .tile import TILE, accumulate, partial_sums, run_count, share, sigmoid, task_count
+from .tile import TILE, Sums, accumulate, run_count, share, sigmoid, task_count
 
 SCALE, SKIP, O1, O2, G1, G2, NORM_WEIGHT, NORM_BIAS = range(8)  # the rows of `vectors`
 
@@ -51,9 +51,9 @@ def _forward(
 def _backward(
     task: int, standard: Floats, x: Floats, o1: Floats, o2: Floats, g1: Floats, g2: Floats, vectors: Floats, gy: Floats,
     gx: Floats, go1: Floats, go2: Floats, gg1: Floats, gg2: Floats, g_vectors: Floats,
-    pixels: int, C: int, tiles: int, tasks: int,
+    pixels: int, C: int, tiles: int, tasks: int, pitch: int,
 ) -> None:  # fmt: skip
-    g_standard, inverse, g_vectors = standard + TILE * C, standard + 2 * TILE * C, g_vectors + task * 8 * C
+    g_standard, inverse, g_vectors = standard + TILE * C, standard + 2 * TILE * C, g_vectors + task * pitch
     for tile in share(task, tasks, tiles):
         at, count = tile * TILE * C, min(TILE, pixels - tile * TILE)
         _standardise_scans(standard, inverse, o1 + at, o2 + at, vectors, count, C)
@@ -84,17 +84,17 @@ def _scale_backward(gx: Floats, g_scale: Floats, g: Vec, x: Floats, scale: Float
     store(gx, g * load(scale))
 
 
-def forward(residual: Tensor, *inputs: Tensor) -> list[Tensor]:
+def forward(residual: Tensor, maps: Sequence[Tensor], vectors: Tensor) -> Tensor:
+    """The maps are x, o1, o2, g1 and g2."""
     (pixels, tiles), C = run_count(residual), residual.shape[-1]
     tasks, y = task_count(tiles), empty_like(residual)
-    _forward(tasks, TILE * C + STATISTICS, residual, *inputs, y, pixels, C, tiles, tasks)
-    return [y]
+    _forward(tasks, TILE * C + STATISTICS, residual, *maps, vectors, y, pixels, C, tiles, tasks)
+    return y
 
 
-def backward(inputs: Sequence[Tensor], gradients: Sequence[Tensor], needed: Sequence[bool]) -> list[Tensor]:
-    *maps, vectors = inputs
-    (pixels, tiles), C = run_count(maps[0]), vectors.shape[-1]
-    tasks, g_maps = task_count(tiles, 1), [empty_like(x) for x in maps]
-    (parts,) = partial_sums(tasks, vectors)
-    _backward(tasks, 2 * TILE * C + STATISTICS, *inputs, *gradients, *g_maps, parts, pixels, C, tiles, tasks)
-    return [*g_maps, parts.sum(0)]
+def backward(maps: Sequence[Tensor], vectors: Tensor, gy: Tensor, g_vectors: Tensor, sums: Sums) -> list[Tensor]:
+    """The gradients of the maps. That of the vectors goes to its part of `sums`."""
+    (pixels, tiles), C = run_count(gy), gy.shape[-1]
+    g_maps, sizes = [empty_like(x) for x in maps], (pixels, C, tiles, sums.tasks, sums.pitch)
+    _backward(sums.tasks, 2 * TILE * C + STATISTICS, *maps, vectors, gy, *g_maps, g_vectors, *sizes)
+    return g_maps

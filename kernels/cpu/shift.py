@@ -14,9 +14,9 @@ from typing import TypeAlias
 
 from torch import Tensor
 
-from .launch import Kernel, inline, subroutine
+from .launch import inline, subroutine
 from .simd import LANES, Floats, any_nonzero, full, load, load_rows, store, store_rows, sum_rows
-from .tile import ROWS, TILE, accumulate, share, task_count
+from .tile import ROWS, TILE, accumulate
 
 SIDE = 8
 Place: TypeAlias = tuple[int, int, int, int, int, int]  # offset of a tile's first pixel; its row and column; H, W, C
@@ -48,9 +48,16 @@ def locate(tile: int, H: int, W: int, C: int) -> Place:
 
 
 @inline
-def whole(place: Place) -> bool:
-    _, top, left, H, W, _ = place
-    return top + SIDE <= H and left + SIDE <= W
+def pixels_at(place: Place) -> int:
+    """How many of a tile's pixels need computing: those in the rows that the map has."""
+    _, top, _, H, _, _ = place
+    return SIDE * min(SIDE, H - top)
+
+
+@inline
+def full_width(place: Place) -> bool:
+    _, _, left, _, W, _ = place
+    return left + SIDE <= W
 
 
 @subroutine
@@ -61,6 +68,16 @@ def read(tile: Floats, source: Floats, place: Place) -> None:
         inside = min(SIDE, W - left) * C if top + y < H else 0
         for i in range(0, SIDE * C, LANES):
             store(tile + (y * SIDE * C + i), load(source + (at + y * W * C + i)) if i < inside else full(0, 1))
+
+
+@subroutine
+def add_from(tile: Floats, source: Floats, place: Place) -> None:
+    """Adds a map's pixels to the tile, and clears those beyond its border."""
+    at, top, left, H, W, C = place
+    for y in range(SIDE):
+        row, inside = tile + y * SIDE * C, min(SIDE, W - left) * C if top + y < H else 0
+        for i in range(0, SIDE * C, LANES):
+            store(row + i, load(row + i) + load(source + (at + y * W * C + i)) if i < inside else full(0, 1))
 
 
 @subroutine
@@ -105,7 +122,7 @@ def prepare_mixes(
     C, side = place[5], SIDE + K - 1
     convolve(base, patch, x, taps, K, place)
     for c in range(0, C, LANES):
-        for t in range(0, TILE, ROWS):
+        for t in range(0, pixels_at(place), ROWS):
             centre = patch + (c * side * side + ((t // SIDE + K // 2) * side + t % SIDE + K // 2) * LANES)
             pixels, s = load_rows(centre, ROWS, LANES), load_rows(base + (t * C + c), ROWS, C)
             if modulated:
@@ -114,8 +131,8 @@ def prepare_mixes(
 
 
 @subroutine
-def mix(out: Floats, base: Floats, slope: Floats, mu: Floats, C: int) -> None:
-    for t in range(0, TILE * C, ROWS * C):
+def mix(out: Floats, base: Floats, slope: Floats, mu: Floats, C: int, count: int) -> None:
+    for t in range(0, count * C, ROWS * C):
         for c in range(0, C, LANES):
             mixed = load_rows(base + (t + c), ROWS, C) + load(mu + c) * load_rows(slope + (t + c), ROWS, C)
             store_rows(out + (t + c), mixed, C)
@@ -123,10 +140,10 @@ def mix(out: Floats, base: Floats, slope: Floats, mu: Floats, C: int) -> None:
 
 @subroutine
 def mix_backward(
-    g_base: Floats, g_slope: Floats, g_mu: Floats, g: Floats, slope: Floats, mu: Floats, C: int, first: bool
+    g_base: Floats, g_slope: Floats, g_mu: Floats, g: Floats, slope: Floats, mu: Floats, C: int, count: int, first: bool
 ) -> None:
     """Adds one projection's share to g_mu, and to g_base and g_slope, which the first one starts."""
-    for t in range(0, TILE * C, ROWS * C):
+    for t in range(0, count * C, ROWS * C):
         for c in range(0, C, LANES):
             at, zero = t + c, full(0, ROWS)
             rows = load_rows(g + at, ROWS, C)
@@ -137,12 +154,11 @@ def mix_backward(
 
 @subroutine
 def finish_mixes_backward(
-    gx: Floats, gs: Floats, g_modulation: Floats, g_base: Floats, g_slope: Floats, slope: Floats,
-    modulation: Floats, modulated: int, place: Place,
+    g_modulation: Floats, g_base: Floats, g_slope: Floats, slope: Floats, modulation: Floats, modulated: int,
+    C: int, count: int,
 ) -> None:  # fmt: skip
-    """Writes the gradients of x, so far without the path through the shift, and of s."""
-    C = place[5]
-    for t in range(0, TILE * C, ROWS * C):
+    """Turns g_base into the gradient of x, so far without the path through the shift, and g_slope into that of s."""
+    for t in range(0, count * C, ROWS * C):
         for c in range(0, C, LANES):
             at = t + c
             g, h = load_rows(g_base + at, ROWS, C), load_rows(g_slope + at, ROWS, C)
@@ -154,56 +170,3 @@ def finish_mixes_backward(
             else:
                 store_rows(g_base + at, h, C)
                 store_rows(g_slope + at, g - h, C)
-    write(gx, g_base, place)
-    write(gs, g_slope, place)
-
-
-@subroutine
-def _correlate(g_taps: Floats, tile: Floats, patch: Floats, K: int, C: int) -> None:
-    """Adds to each tap the tile's product with the patch at that offset."""
-    side = SIDE + K - 1
-    for c in range(0, C, LANES):
-        for t in range(0, TILE // 2, ROWS):
-            upper, lower = load_rows(tile + (t * C + c), ROWS, C), load_rows(tile + ((t + TILE // 2) * C + c), ROWS, C)
-            corner = patch + (c * side * side + (t // SIDE * side + t % SIDE) * LANES)
-            for dy in range(K):
-                for dx in range(K):
-                    pixels = corner + (dy * side + dx) * LANES
-                    total = sum_rows(upper * load_rows(pixels, ROWS, LANES))
-                    total += sum_rows(lower * load_rows(pixels + SIDE // 2 * side * LANES, ROWS, LANES))
-                    accumulate(g_taps + ((dy * K + dx) * C + c), total)
-
-
-@Kernel
-def _backward(
-    task: int, tile: Floats, x: Floats, kernel: Floats, gs: Floats, gx: Floats, g_kernel: Floats,
-    learned: int, K: int, H: int, W: int, C: int, tiles: int, tasks: int,
-) -> None:  # fmt: skip
-    direct, g_taps = tile + TILE * C, tile + 2 * TILE * C
-    taps, patch = g_taps + K * K * C, g_taps + 2 * K * K * C
-    arrange(taps, kernel, K, C, True)
-    for i in range(0, K * K * C, LANES):
-        store(g_taps + i, full(0, 1))
-    for index in share(task, tasks, tiles):
-        place = locate(index, H, W, C)
-        convolve(tile, patch, gs, taps, K, place)
-        read(direct, gx, place)
-        for i in range(0, TILE * C, LANES):
-            accumulate(tile + i, load(direct + i))
-        write(gx, tile, place)
-        if learned:
-            read(tile, x, place)
-            _correlate(g_taps, tile, patch, K, C)
-    for c in range(C):
-        for tap in range(K * K):
-            g_kernel[(task * C + c) * K * K + tap] = g_taps[(K * K - 1 - tap) * C + c]
-
-
-def backward(x: Tensor, kernel: Tensor, gs: Tensor, gx: Tensor, learned: bool) -> Tensor:
-    """Adds the path through the shift to gx. Returns the kernel's gradient, or zeros if it is not `learned`."""
-    _, H, W, C = x.shape
-    K, tiles = kernel.shape[-1], tile_count(x)
-    tasks = task_count(tiles, 1)
-    parts, scratch = x.new_empty(tasks, C, K, K), (2 * TILE + K * K) * C + scratch_size(K, C)
-    _backward(tasks, scratch, x, kernel, gs, gx, parts, learned, K, H, W, C, tiles, tasks)
-    return parts.sum(0)

@@ -6,6 +6,7 @@ C is a multiple of 16 throughout.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import torch
 from numba.core import codegen, config
@@ -30,15 +31,27 @@ def run_count(x: Tensor) -> tuple[int, int]:
     return pixels, math.ceil(pixels / TILE)
 
 
-def partial_sums(tasks: int, *parameters: Tensor) -> list[Tensor]:
-    """One zeroed gradient for each task, so that no two threads add to the same memory."""
-    return [parameter.new_zeros(tasks, *parameter.shape) for parameter in parameters]
+class Sums:
+    """The gradients of an operator's parameters, end to end, in one row for each task: no two threads add to the same.
+
+    A kernel runs as `tasks` tasks, each of which adds to `parts[i] + task * pitch` for parameter i.
+    """
+
+    def __init__(self, tiles: int, parameters: Sequence[Tensor]) -> None:
+        sizes = [parameter.numel() for parameter in parameters]
+        self.tasks, self.pitch = max(task_count(tiles, 1), 1), sum(sizes)
+        self._rows = parameters[0].new_zeros(self.tasks, self.pitch)
+        self.parts = self._rows[0].split_with_sizes(sizes)
+
+    def total(self) -> Tensor:
+        return self._rows.sum(0)
 
 
 def transposed(weight: Tensor) -> Tensor:
-    """Contiguous [N, K] matrices as [N/16, K, 16], which `linear` reads in sequence."""
+    """Contiguous [N, K] matrices in the order [N/16, K, 16], which `linear` reads in sequence. The shape stays."""
     K = weight.shape[-1]
-    return weight.as_strided((weight.numel() // (K * LANES), K, LANES), (K * LANES, 1, K)).contiguous()
+    panels = weight.as_strided((weight.numel() // (K * LANES), K, LANES), (K * LANES, 1, K))
+    return panels.contiguous().view_as(weight)
 
 
 @inline
@@ -111,20 +124,35 @@ def _matmul(
 
 
 @inline
-def linear_into(y: Floats, pitch: int, x: Floats, weight: Floats, N: int, K: int) -> None:
-    """y[TILE, N] = x[TILE, K] Wᵀ, given `transposed(W)`. Each 8 rows of y start `pitch` after the last."""
-    _matmul(y, x, weight, TILE, N, K, pitch, K, 1, LANES, K * LANES, False)
+def linear_into(y: Floats, pitch: int, x: Floats, weight: Floats, N: int, K: int, count: int) -> None:
+    """y[count, N] = x[count, K] Wᵀ, given `transposed(W)`. Each 8 rows of y start `pitch` after the last.
+
+    Here and below, a result's rows are computed up to the next multiple of 8.
+    """
+    _matmul(y, x, weight, count, N, K, pitch, K, 1, LANES, K * LANES, False)
 
 
 @inline
-def linear(y: Floats, x: Floats, weight: Floats, N: int, K: int) -> None:
-    linear_into(y, 8 * N, x, weight, N, K)
+def linear(y: Floats, x: Floats, weight: Floats, N: int, K: int, count: int) -> None:
+    linear_into(y, 8 * N, x, weight, N, K, count)
+
+
+@inline
+def weight_gradient(g_weight: Floats, gy: Floats, x: Floats, N: int, K: int, count: int) -> None:
+    """g_weight[N, K] += gyᵀ x."""
+    _matmul(g_weight, gy, x, N, K, count, 8 * K, 1, N, K, LANES, True)
+
+
+@inline
+def input_gradient(gx: Floats, gy: Floats, weight: Floats, N: int, K: int, count: int) -> None:
+    """gx[count, K] = gy W."""
+    _matmul(gx, gy, weight, count, K, N, 8 * K, N, 1, K, LANES, False)
 
 
 @inline
 def linear_backward(
     gx: Floats, g_weight: Floats, gy: Floats, x: Floats, weight: Floats, N: int, K: int, count: int
 ) -> None:
-    """Adds the first `count` pixels' gyᵀ x to g_weight, and then sets gx = gy W. So gx may take x's place."""
-    _matmul(g_weight, gy, x, N, K, count, 8 * K, 1, N, K, LANES, True)
-    _matmul(gx, gy, weight, TILE, K, N, 8 * K, N, 1, K, LANES, False)
+    """Both gradients, in the order that lets gx take x's place."""
+    weight_gradient(g_weight, gy, x, N, K, count)
+    input_gradient(gx, gy, weight, N, K, count)
