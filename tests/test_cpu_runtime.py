@@ -1,5 +1,6 @@
 """How the CPU kernels are run: threads, forks, the disk cache, other processors and reused memory."""
 
+import itertools
 import multiprocessing
 import os
 import platform
@@ -13,6 +14,7 @@ from pathlib import Path
 import pytest
 import torch
 from crwkv_sr.kernels.cpu import bi_wkv, launch, memory
+from crwkv_sr.kernels.cpu.simd import Floats
 
 from crwkv_sr import ops
 from crwkv_sr.ops import portable
@@ -51,6 +53,22 @@ def test_one_sequence_runs_on_as_many_of_torchs_threads_as_it_has(set_threads, m
     set_threads(3)
     ops.bi_wkv(*inputs())
     assert set(teams) == {3}
+
+
+@launch.Kernel
+def _count(task: "int", scratch: "Floats", runs: "Floats") -> None:
+    runs[task] += 1
+
+
+@pytest.mark.parametrize("openmp", [True, False])
+def test_every_task_runs_once_whatever_the_shares(set_threads, monkeypatch, openmp):
+    if not openmp:
+        monkeypatch.setattr(launch, "_openmp", None)
+    for threads, tasks in itertools.product((1, 2, 5), (0, 1, 2, 3, 41, 1000)):
+        set_threads(threads)
+        runs = torch.zeros(tasks + 1)
+        _count(tasks, 0, runs)
+        assert runs.tolist() == [1] * tasks + [0]
 
 
 def test_python_threads_can_call_at_once():

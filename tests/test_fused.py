@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from crwkv_sr.kernels.cpu import launch
 
 from crwkv_sr import ops
 from crwkv_sr.archs import CRWKV, OmniRWKVSR
@@ -50,8 +51,9 @@ def assert_all_close(names, found, expected, tolerance):
 
 
 @pytest.fixture(autouse=True)
-def fresh_memory_is_nan():
+def fresh_memory_is_nan(monkeypatch):
     """So that an output left unwritten, or scratch memory read before it is set, cannot pass by luck."""
+    monkeypatch.setattr(launch, "_scratch", lambda threads, floats: torch.empty(threads, floats + -floats % 16))
     torch.use_deterministic_algorithms(True)
     yield
     torch.use_deterministic_algorithms(False)

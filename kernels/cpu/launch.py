@@ -31,13 +31,16 @@ _OPTIONS = {"error_model": "numpy", "_nrt": False}
 _TYPES = {"int": types.int64, "Floats": PointerType(types.float32), "Doubles": PointerType(types.float64)}
 _DTYPES = {"int": None, "Constant": None, "Floats": torch.float32, "Doubles": torch.float64}
 _MAX_ARGUMENTS = 28
-# The 64-bit words of a job, which the kernel's arguments follow.
-_KERNEL, _TASKS, _BATCH, _SCRATCH, _SCRATCH_BYTES, _NEXT_BATCH, _NEXT_THREAD, _ARGUMENTS = range(8)
+# The 64-bit words of a job. The kernel's arguments follow, and then a count of batches taken from each thread's share.
+_KERNEL, _TASKS, _BATCH, _SCRATCH, _SCRATCH_BYTES, _THREADS, _THREAD_NUMBER, _NEXT_THREAD, _ARGUMENTS = range(9)
+_TAKEN = _ARGUMENTS + _MAX_ARGUMENTS
 _BATCHES_PER_THREAD = 8  # enough to even out the load; few, so that each thread goes through memory in long runs
-_CPU = torch.device("cpu")
+_caller = threading.local()
 
 # Symbols are looked up through torch's extension module, which finds the very OpenMP runtime that torch uses.
-_openmp = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+_torch = ctypes.CDLL(torch._C.__file__)
+_openmp = getattr(_torch, "GOMP_parallel", None)
+_thread_number = ctypes.cast(_torch.omp_get_thread_num, ctypes.c_void_p).value if _openmp else 0
 
 
 def _leave_openmp() -> None:
@@ -97,6 +100,16 @@ def _call(_: Any, job: Any, task: Any, scratch: Any) -> Any:
 
 
 @intrinsic
+def _ask(_: Any, function: Any) -> Any:
+    """Calls the C function `int f(void)` at an address."""
+
+    def generate(context: Any, b: Any, signature: Any, args: Any) -> Any:
+        return b.call(b.inttoptr(args[0], ir.FunctionType(ir.IntType(32), []).as_pointer()), [])
+
+    return types.int32(types.int64), generate
+
+
+@intrinsic
 def _swap_float_mode(_: Any, mode: Any) -> Any:
     """Sets x86's floating-point control word and returns the old one. Elsewhere denormals are not slow."""
 
@@ -113,14 +126,21 @@ def _swap_float_mode(_: Any, mode: Any) -> Any:
 
 
 def _work(job: Any) -> None:
-    """What each thread runs: takes tasks until none is left."""
+    """What each thread runs: its own share of the tasks, and then what is left of the others'.
+
+    A thread has the same part of a map from one kernel to the next, and so finds that part in its own cache.
+    """
     mode = _swap_float_mode(0x9FC0)  # the defaults, with denormals flushed to zero
-    scratch = job[_SCRATCH] + _take(job, _NEXT_THREAD) * job[_SCRATCH_BYTES]
-    first = _take(job, _NEXT_BATCH) * job[_BATCH]
-    while first < job[_TASKS]:
-        for task in range(first, min(first + job[_BATCH], job[_TASKS])):
-            _call(job, task, scratch)
-        first = _take(job, _NEXT_BATCH) * job[_BATCH]
+    thread = _ask(job[_THREAD_NUMBER]) if job[_THREAD_NUMBER] else _take(job, _NEXT_THREAD)
+    threads, batch, scratch = job[_THREADS], job[_BATCH], job[_SCRATCH] + thread * job[_SCRATCH_BYTES]
+    for other in range(thread, thread + threads):
+        owner = other % threads
+        start, stop = owner * job[_TASKS] // threads, (owner + 1) * job[_TASKS] // threads
+        first = start + _take(job, _TAKEN + owner) * batch
+        while first < stop:
+            for task in range(first, min(first + batch, stop)):
+                _call(job, task, scratch)
+            first = start + _take(job, _TAKEN + owner) * batch
     _swap_float_mode(mode)
 
 
@@ -129,6 +149,16 @@ def _worker() -> tuple[Any, Any]:
     """`_work` as a C function, and the object that owns its code."""
     compiled = _compile(_work, [types.CPointer(types.int64)])
     return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(compiled.address), compiled
+
+
+def _scratch(threads: int, floats: int) -> torch.Tensor:
+    """A row of at least `floats` for each thread. The caller's next kernel gets the same rows, still in cache."""
+    memory = getattr(_caller, "scratch", None)
+    if memory is None or memory.shape[0] < threads or memory.shape[1] < floats:
+        rows, columns = (0, 0) if memory is None else memory.shape
+        shape = max(rows, threads), max(columns, floats + -floats % LANES)
+        memory = _caller.scratch = torch.empty(shape, dtype=torch.float32, device="cpu")
+    return memory
 
 
 class Kernel:
@@ -156,10 +186,9 @@ class Kernel:
 
     def __call__(self, tasks: int, scratch: int, *arguments: Any) -> None:
         threads = torch.get_num_threads() if tasks > 1 else 1  # all or one: OpenMP ends the threads that a job omits
-        scratch += -scratch % LANES
-        memory = torch.empty(threads * scratch, dtype=torch.float32, device=_CPU)
+        memory = _scratch(threads, scratch)
         address, batch = self.address(*[arguments[i] for i in self.constants]), tasks // (threads * _BATCHES_PER_THREAD)
-        words = [address, tasks, max(batch, 1), memory.data_ptr(), 4 * scratch, 0, 0]
+        words = [address, tasks, max(batch, 1), memory.data_ptr(), 4 * memory.shape[1], threads, 0, 0]
         for value, dtype in zip(arguments, self.dtypes, strict=True):
             if dtype is None:
                 words.append(value)
@@ -167,12 +196,13 @@ class Kernel:
                 words.append(value.data_ptr())
             else:
                 raise TypeError(f"the CPU kernels take contiguous {dtype} tensors, not {value.dtype} on {value.device}")
-        _run(array("q", words + [0] * (_MAX_ARGUMENTS - len(arguments))), threads)
+        _run(array("q", words + [0] * (_TAKEN + threads - len(words))), threads)
 
 
 def _run(job: array, threads: int) -> None:
     work, pointer = _worker()[0], ctypes.c_void_p(job.buffer_info()[0])
     if _openmp and threads > 1:
+        job[_THREAD_NUMBER] = _thread_number
         _openmp(work, pointer, threads, 0)
         return
     others = [threading.Thread(target=work, args=(pointer,)) for _ in range(threads - 1)]

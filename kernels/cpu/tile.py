@@ -12,7 +12,7 @@ import torch
 from numba.core import codegen, config
 from torch import Tensor
 
-from .launch import inline, subroutine
+from .launch import Kernel, inline, subroutine
 from .simd import LANES, Floats, Vec, exp, full, load, load_rows, spread, store, store_rows
 
 TILE = 64
@@ -47,11 +47,18 @@ class Sums:
         return self._rows.sum(0)
 
 
+@Kernel
+def _transpose(task: int, _: Floats, weight: Floats, out: Floats, K: int) -> None:
+    for k in range(K):
+        for n in range(LANES):
+            out[(task * K + k) * LANES + n] = weight[(task * LANES + n) * K + k]
+
+
 def transposed(weight: Tensor) -> Tensor:
     """Contiguous [N, K] matrices in the order [N/16, K, 16], which `linear` reads in sequence. The shape stays."""
-    K = weight.shape[-1]
-    panels = weight.as_strided((weight.numel() // (K * LANES), K, LANES), (K * LANES, 1, K))
-    return panels.contiguous().view_as(weight)
+    K, out = weight.shape[-1], torch.empty_like(weight)
+    _transpose(weight.numel() // (K * LANES), 0, weight, out, K)
+    return out
 
 
 @inline
