@@ -189,6 +189,7 @@ def test_a_bicubic_patch_is_a_piece_of_the_reduced_whole_image(clean):
 
 def test_a_sample_depends_on_its_index_alone(clean):
     opt = clean | {"degradation": ["bicubic", "camera"], "zoom": [0.7, 1, 1.7], "exposure": [0, -2], "by_area": True}
+    opt["collage"] = 0.5
     cached = RestorationDataset(opt)
     others = [RestorationDataset(opt | {"cache_mb": 0}), pickle.loads(pickle.dumps(cached))]
     compact = RestorationDataset(opt | {"uint8": True})
@@ -197,6 +198,24 @@ def test_a_sample_depends_on_its_index_alone(clean):
         assert lq.shape == (3, 20, 20)
         assert all(torch.equal(lq, other[1, seed, 40]["lq"]) for other in others)
         assert torch.equal(lq, compact[1, seed, 40]["lq"] / 255)
+
+
+def test_a_collage_is_four_pieces_of_one_image(clean):
+    dataset = RestorationDataset(clean | {"collage": 1})
+    places = {tuple(colour): place for place, colour in zip(np.ndindex(48, 60), picture().reshape(-1, 3), strict=True)}
+    for seed in range(10):
+        target = levels(dataset[0, seed, 24]["gt"])
+        moves = {tuple(np.subtract(places[tuple(target[at])], at)) for at in np.ndindex(24, 24)}
+        assert target.shape == (24, 24, 3)
+        assert len(moves) == 4
+
+
+def test_real_pairs_are_never_collaged(pairs, clean):
+    with pytest.raises(InputError, match="need a degradation"):
+        RestorationDataset(pairs | {"phase": "train", "gt_size": 16, "collage": 0.5})
+    sources = [{"dataroot_gt": clean.pop("dataroot_gt")}, {key: pairs[key] for key in ("dataroot_gt", "dataroot_lq")}]
+    mixed = RestorationDataset(clean | {"sources": sources, "collage": 0.5})
+    assert [patches.collage for patches in mixed.patches] == [0.5, 0]
 
 
 def test_the_cache_keeps_to_its_budget(clean):

@@ -60,6 +60,17 @@ def test_camera_noise_has_the_strength_asked_for_no_bias_and_is_correlated(proce
     assert colour[2] > (0.4 if processed else 0.05)
 
 
+def test_uneven_noise_varies_across_the_picture_at_the_same_overall_strength():
+    def quarters(uneven):
+        camera = CameraNoise(sigma=8, clean=0, white=0, processed=0, uneven=uneven)
+        return np.array([(camera(GREY, rng(seed)) - 110.0).reshape(2, 64, 2, -1).var((1, 3)) for seed in range(20)])
+
+    even, uneven = quarters(0), quarters(1)
+    assert np.median(even.max((1, 2)) / even.min((1, 2))) < 1.2
+    assert np.median(uneven.max((1, 2)) / uneven.min((1, 2))) > 1.6
+    assert uneven.mean() == pytest.approx(even.mean(), rel=0.05)
+
+
 def test_default_camera_noise_runs_from_none_to_very_strong():
     errors = np.array([np.std(CameraNoise()(PHOTO, rng(seed)) - PHOTO.astype(float)) for seed in range(150)])
     assert 2 <= np.sum(errors == 0) <= 20
@@ -73,7 +84,7 @@ def test_camera_noise_takes_any_image(shape, dtype):
     for seed in range(30):
         image = np.full(shape, np.iinfo(dtype).max * (seed % 3) // 2, dtype)
         with np.errstate(all="raise", under="ignore"):
-            noisy = CameraNoise()(image, rng(seed))
+            noisy = CameraNoise(uneven=0.5)(image, rng(seed))
         assert (noisy.shape, noisy.dtype) == (shape, dtype)
 
 

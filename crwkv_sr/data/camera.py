@@ -20,6 +20,7 @@ class CameraNoise:
     `clean` and `white` are the shares of samples with no noise and with uncorrelated noise. Of the rest, the share
     `processed` has been through in-camera noise reduction and sharpening, and `jpeg` of those through JPEG at a
     `quality` in the given range. The others look like a raw file developed without noise reduction.
+    The share `uneven` of the noisy samples is stronger in some places than in others, as local tone mapping leaves it.
     """
 
     def __init__(
@@ -31,6 +32,7 @@ class CameraNoise:
         processed: float = 0.5,
         jpeg: float = 0.7,
         quality: Any = (60, 100),
+        uneven: float = 0,
     ) -> None:
         self.sigma = values.interval(sigma, "sigma", 0.1, 100)
         self.clean = values.number(clean, "clean", 0, 1)
@@ -38,6 +40,7 @@ class CameraNoise:
         self.processed = values.number(processed, "processed", 0, 1)
         self.jpeg = values.number(jpeg, "jpeg", 0, 1)
         self.quality = values.interval(quality, "quality", 1, 100)
+        self.uneven = values.number(uneven, "uneven", 0, 1)
 
     def __str__(self) -> str:
         return "synthetic camera noise"
@@ -59,6 +62,8 @@ class CameraNoise:
             # The larger of two draws: without noise reduction, strong noise is the rule.
             sigma = max(log_uniform(rng, *self.sigma), log_uniform(rng, *self.sigma)) / 255
             noise = Sensor.draw(rng).noise(rgb, sigma, rng)
+        if self.uneven and rng.random() < self.uneven:
+            noise = noise * _gain_field(rgb.shape[0], rgb.shape[1], rng)
         noisy = pixels.quantise(noise * np.iinfo(image.dtype).max + rgb, image.dtype)
         if compress:
             low, high = self.quality
@@ -72,6 +77,12 @@ def _white_noise(image: np.ndarray, sigma: float, rng: np.random.Generator) -> n
     if rng.random() < 0.5:
         return noise
     return noise * np.sqrt(rng.uniform(0.05, 0.6) + image * np.float32(1.5 / np.iinfo(image.dtype).max))
+
+
+def _gain_field(height: int, width: int, rng: np.random.Generator) -> np.ndarray:
+    """A smooth factor [H, W, 1] with a mean square of 1."""
+    knots = rng.standard_normal((3, 3), np.float32) * rng.uniform(0.1, 0.6)
+    return _unit(np.exp(cv2.resize(knots, (width, height))))[..., None]
 
 
 def _process(noise: np.ndarray, image: np.ndarray, sigma: float, rng: np.random.Generator) -> np.ndarray:

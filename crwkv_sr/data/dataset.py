@@ -132,7 +132,7 @@ def _source_options(given: Mapping[str, Any]) -> list[dict[str, Any]]:
         return [shared]
     if GT in shared or LQ in shared:
         raise InputError(f"with `sources`, {GT} and {LQ} belong in each source")
-    for_pairs = {key: value for key, value in shared.items() if key not in ("degradation", "zoom", "exposure")}
+    for_pairs = {key: value for key, value in shared.items() if key not in Patches.CLEAN_KEYS | {"degradation"}}
     keys = sorted(_SOURCE_KEYS | {"weight"})
     entries = [values.known(entry, keys, "sources") for entry in values.several(given["sources"], "sources")]
     return [(for_pairs if LQ in entry else shared) | entry for entry in entries]

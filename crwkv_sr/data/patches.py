@@ -15,7 +15,8 @@ from crwkv_sr.errors import InputError
 class Patches:
     """Cuts, augments and degrades. A patch depends on nothing but the arguments of `cut`."""
 
-    KEYS = frozenset({"use_hflip", "use_rot", "shuffle_channels", "zoom", "exposure", "skip_small", "by_area"})
+    CLEAN_KEYS = frozenset({"zoom", "exposure", "collage"})  # these change the target before it is degraded
+    KEYS = CLEAN_KEYS | {"use_hflip", "use_rot", "shuffle_channels", "skip_small", "by_area"}
 
     def __init__(self, source: Source, opt: Mapping[str, Any]) -> None:
         if GT not in source.stores:
@@ -26,8 +27,9 @@ class Patches:
         self.skip_small, self.by_area = values.flag(opt, "skip_small"), values.flag(opt, "by_area")
         self.zooms = [values.number(zoom, "zoom", 0.1, 16) for zoom in values.several(opt.get("zoom", 1), "zoom")]
         self.stops = [values.number(x, "exposure", -10, 4) for x in values.several(opt.get("exposure", 0), "exposure")]
-        if not source.steps and (set(self.zooms) != {1} or any(self.stops)):
-            raise InputError(f"zoom and exposure need a degradation: they would falsify the inputs in {LQ}")
+        self.collage = values.number(opt.get("collage", 0), "collage", 0, 1)
+        if not source.steps and (set(self.zooms) != {1} or any(self.stops) or self.collage):
+            raise InputError(f"zoom, exposure and collage need a degradation: they would falsify the inputs in {LQ}")
         # The reduction sees two input pixels past the patch, as it would in the whole image.
         self._margin = 2 * source.scale if source.scale > 1 else 0
         self._odds: dict[int, np.ndarray] = {}
@@ -55,7 +57,8 @@ class Patches:
         if not self.source.steps:
             lq, gt = self._cut_pair(index, size, rng)
             return _augment(lq, flips, order), _augment(gt, flips, order)
-        gt = _augment(self._cut_clean(index, size, rng), flips, order)
+        cut_target = self._cut_collage if self.collage and rng.random() < self.collage else self._cut_clean
+        gt = _augment(cut_target(index, size, rng), flips, order)
         if stops := self.stops[rng.integers(len(self.stops))]:
             gt = pixels.expose(gt, stops)
         lq = gt
@@ -69,6 +72,12 @@ class Patches:
         y, x = _corner(self.source.sizes[index] // scale, small, rng)
         lq, gt = self.source.load(LQ, index, rows=y + small), self.source.load(GT, index, rows=y * scale + size)
         return lq[y : y + small, x : x + small], gt[y * scale : y * scale + size, x * scale : x * scale + size]
+
+    def _cut_collage(self, index: int, size: int, rng: np.random.Generator) -> np.ndarray:
+        """Return four places of one image side by side, so that a patch is as varied as a whole photo."""
+        a, b, c, d = (self._cut_clean(index, size, rng) for _ in range(4))
+        y, upper, lower = rng.integers(len(a) // 4, len(a) - len(a) // 4, 3)
+        return np.vstack([np.hstack([a[:y, :upper], b[:y, upper:]]), np.hstack([c[y:, :lower], d[y:, lower:]])])
 
     def _cut_clean(self, index: int, size: int, rng: np.random.Generator) -> np.ndarray:
         """Return a patch with its margin, at one of the zooms at which the image is large enough."""
