@@ -200,14 +200,22 @@ def test_a_sample_depends_on_its_index_alone(clean):
         assert torch.equal(lq, compact[1, seed, 40]["lq"] / 255)
 
 
-def test_a_collage_is_four_pieces_of_one_image(clean):
-    dataset = RestorationDataset(clean | {"collage": 1})
-    places = {tuple(colour): place for place, colour in zip(np.ndindex(48, 60), picture().reshape(-1, 3), strict=True)}
-    for seed in range(10):
-        target = levels(dataset[0, seed, 24]["gt"])
-        moves = {tuple(np.subtract(places[tuple(target[at])], at)) for at in np.ndindex(24, 24)}
-        assert target.shape == (24, 24, 3)
-        assert len(moves) == 4
+@pytest.mark.parametrize(("size", "pieces"), [(16, 4), (240, 9)])
+def test_a_collage_joins_pieces_of_several_images_of_any_depth(tmp_path, size, pieces):
+    for level in range(40):
+        flat = np.full((240, 240, 3), level, np.uint8)
+        cv2.imwrite(tmp_path / f"{level}.png", flat * np.uint16(257) if level % 2 else flat)
+    opt = {"dataroot_gt": str(tmp_path), "degradation": "bicubic", "scale": 2, "phase": "train", "gt_size": size}
+    items = [RestorationDataset(opt | {"collage": 1})[0, seed, size] for seed in range(5)]
+    assert {(item["lq"].shape[1:], item["gt"].shape[1:]) for item in items} == {((size // 2,) * 2, (size,) * 2)}
+    assert max(len(item["gt"].unique()) for item in items) == pieces
+    assert all(torch.allclose(255 * item["gt"], (255 * item["gt"]).round(), atol=1e-3) for item in items)
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 5])
+def test_a_collage_of_next_to_no_pixels_has_its_size(clean, size):
+    dataset = RestorationDataset(clean | {"degradation": "gaussian", "scale": 1, "collage": 1, "zoom": [0.5, 1, 3]})
+    assert {dataset[0, seed, size]["gt"].shape for seed in range(20)} == {(3, size, size)}
 
 
 def test_real_pairs_are_never_collaged(pairs, clean):

@@ -11,6 +11,8 @@ from crwkv_sr.data import pixels, values
 from crwkv_sr.data.source import GT, LQ, Source
 from crwkv_sr.errors import InputError
 
+_PIECE = 80  # the usual side of a collage's pieces, in pixels
+
 
 class Patches:
     """Cuts, augments and degrades. A patch depends on nothing but the arguments of `cut`."""
@@ -57,8 +59,8 @@ class Patches:
         if not self.source.steps:
             lq, gt = self._cut_pair(index, size, rng)
             return _augment(lq, flips, order), _augment(gt, flips, order)
-        cut_target = self._cut_collage if self.collage and rng.random() < self.collage else self._cut_clean
-        gt = _augment(cut_target(index, size, rng), flips, order)
+        joined = self.collage and rng.random() < self.collage
+        gt = _augment(self._cut_collage(size, rng) if joined else self._cut_clean(index, size, rng), flips, order)
         if stops := self.stops[rng.integers(len(self.stops))]:
             gt = pixels.expose(gt, stops)
         lq = gt
@@ -73,11 +75,20 @@ class Patches:
         lq, gt = self.source.load(LQ, index, rows=y + small), self.source.load(GT, index, rows=y * scale + size)
         return lq[y : y + small, x : x + small], gt[y * scale : y * scale + size, x * scale : x * scale + size]
 
-    def _cut_collage(self, index: int, size: int, rng: np.random.Generator) -> np.ndarray:
-        """Return four places of one image side by side, so that a patch is as varied as a whole photo."""
-        a, b, c, d = (self._cut_clean(index, size, rng) for _ in range(4))
-        y, upper, lower = rng.integers(len(a) // 4, len(a) - len(a) // 4, 3)
-        return np.vstack([np.hstack([a[:y, :upper], b[:y, upper:]]), np.hstack([c[y:, :lower], d[y:, lower:]])])
+    def _cut_collage(self, size: int, rng: np.random.Generator) -> np.ndarray:
+        """Return rows of pieces from random images. Its mean says as little of each place as a whole photo's does."""
+        side, count = size + 2 * self._margin, max(2, round(size / _PIECE))
+        dtype = np.uint16 if self.source.bits > 8 else np.uint8
+
+        def lengths() -> list[int]:
+            cuts = (np.arange(1, count) + rng.uniform(-0.25, 0.25, count - 1)) * side / count
+            return np.diff(cuts.astype(int), prepend=0, append=side).tolist()
+
+        def piece(height: int, width: int) -> np.ndarray:
+            square = self._cut_clean(self.choose(None, size, rng), min(max(height, width, 1), size), rng)
+            return square[:height, :width] * dtype(np.iinfo(dtype).max // np.iinfo(square.dtype).max)
+
+        return np.vstack([np.hstack([piece(height, width) for width in lengths()]) for height in lengths()])
 
     def _cut_clean(self, index: int, size: int, rng: np.random.Generator) -> np.ndarray:
         """Return a patch with its margin, at one of the zooms at which the image is large enough."""

@@ -3,25 +3,35 @@ name: denoise
 model_type: RestorationModel
 scale: 1
 num_gpu: auto
-manual_seed: 0
+manual_seed: 5
 
 datasets:
   train:
     name: photos
     type: RestorationDataset
     sources:
-      - {dataroot_gt: datasets/photos/Sun-Hays80, weight: 38, degradation: camera}
-      - {dataroot_gt: datasets/photos/General100, weight: 24, degradation: camera}
-      - {dataroot_gt: datasets/photos/DIV2K_val_256, weight: 14, degradation: camera}
-      - {dataroot_gt: datasets/photos/BSD200, weight: 12, degradation: camera}
-      - {dataroot_gt: datasets/photos/T91, weight: 4, degradation: camera}
+      - {dataroot_gt: datasets/photos/Sun-Hays80, weight: 34}
+      - {dataroot_gt: datasets/photos/General100, weight: 21}
+      - {dataroot_gt: datasets/photos/DIV2K_val_256, weight: 15}
+      - {dataroot_gt: datasets/photos/BSD200, weight: 11}
+      - {dataroot_gt: datasets/photos/T91, weight: 3}
       - dataroot_gt: datasets/SIDD_train_30/gt
         dataroot_lq: datasets/SIDD_train_30/noisy
-        weight: 8
-        zoom: [1]
-        exposure: [0]
+        weight: 7
         shuffle_channels: false
-    gt_size: [64, 64, 64, 64, 96] # CRWKV's decay is relative to the image's size
+      # Sharp photos with no noise, in which fine texture is the easiest to mistake for it.
+      - &sharp
+        dataroot_gt: datasets/photos/DIV2K_val_256
+        weight: 4
+        degradation: {type: camera, clean: 1}
+        zoom: [1, 0.7, 0.5]
+        exposure: 0
+        collage: 0
+      - {<<: *sharp, dataroot_gt: datasets/photos/Sun-Hays80, weight: 3}
+      - {<<: *sharp, dataroot_gt: datasets/photos/BSD200, weight: 2}
+    degradation: {type: camera, clean: 0.04, uneven: 0.5}
+    gt_size: [208, 256] # CRWKV's decay is relative to the image's size
+    collage: 1 # else it leans on a patch's mean, and does worse on whole images than on tiles
     zoom: [0.7, 1, 1, 1.5, 2, 3, 4] # a camera's full-size photos are softer than these
     exposure: [0.5, 0, 0, 0, -1, -2, -3, -4] # and noisy ones are darker
     skip_small: true
@@ -30,7 +40,7 @@ datasets:
     use_hflip: true
     use_rot: true
     cache_mb: 4000
-    batch_size_per_gpu: 4
+    batch_size_per_gpu: 2
     num_worker_per_gpu: 0
   val:
     name: held_out
@@ -51,16 +61,16 @@ path:
   pretrain_network_g: ~
 
 train:
-  total_iter: 9000
+  total_iter: 6300
   warmup_iter: 100
-  optim_g: {type: Muon, lr: 3.0e-3, weight_decay: 0.05}
+  optim_g: {type: Muon, lr: 2.0e-3, weight_decay: 0.05}
   scheduler: {type: HoldDecayLR, hold: 0.2, eta_min: 1.0e-5, shape: linear}
   pixel_opt: {type: PSNRLoss, eps: 1.0e-5} # weighs weak and strong noise alike
   grad_clip: 10.0
   ema_decay: 0.995
 
 val:
-  val_freq: 3000
+  val_freq: 900
   save_img: false
   metrics:
     psnr: {type: calculate_psnr, crop_border: 0}
