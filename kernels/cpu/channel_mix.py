@@ -32,7 +32,7 @@ def _forward(
     r, v, out = base, slope, mixed  # reused, to stay in cache
     arrange(taps, kernel, K, C, False)
     for tile in share(task, tasks, tiles):
-        place = locate(tile, H, W, C)
+        place = locate(tile, H, W, C, True)
         count = pixels_at(place)
         prepare_mixes(base, slope, mixed, x, taps, K, mu, 0, place)
         mix(mixed, base, slope, mu, C, count)
@@ -64,7 +64,7 @@ def _backward(
     g_scale, g_mu = g_scale + own, g_mu + own
     arrange(taps, kernel, K, C, False)
     for tile in share(task, tasks, tiles):
-        place = locate(tile, H, W, C)
+        place = locate(tile, H, W, C, True)
         count = pixels_at(place)
         prepare_mixes(base, slope, xk, x, taps, K, mu, 0, place)
         mix(xk, base, slope, mu, C, count)

@@ -36,7 +36,7 @@ def _forward(
     slope, mixed, y = base + size, base + 2 * size, base + 3 * size
     arrange(taps, kernel, K, C, False)
     for tile in share(task, tasks, tiles):
-        place = locate(tile, H, W, C)
+        place = locate(tile, H, W, C, True)
         count = pixels_at(place)
         prepare_mixes(base, slope, mixed, x, taps, K, modulation, modulated, place)
         for p in range(P):
@@ -65,7 +65,7 @@ def _backward(
     g_mu, g_weights, g_modulation = g_mu + task * pitch, g_weights + task * pitch, g_modulation + task * pitch
     arrange(taps, kernel, K, C, False)
     for tile in share(task, tasks, tiles):
-        place = locate(tile, H, W, C)
+        place = locate(tile, H, W, C, True)
         count = pixels_at(place)
         prepare_mixes(base, slope, mixed, x, taps, K, modulation, modulated, place)
         for p in range(P):

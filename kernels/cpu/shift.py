@@ -19,7 +19,8 @@ from .simd import LANES, Floats, any_nonzero, full, load, load_rows, store, stor
 from .tile import ROWS, TILE, accumulate
 
 SIDE = 8
-Place: TypeAlias = tuple[int, int, int, int, int, int]  # offset of a tile's first pixel; its row and column; H, W, C
+# The offset of a tile's first pixel, its row and column, H, W, C, and the pixels that the tile holds of each row.
+Place: TypeAlias = tuple[int, int, int, int, int, int, int]
 
 
 def tile_count(x: Tensor) -> int:
@@ -41,57 +42,62 @@ def scratch_size(K: int, C: int) -> int:
 
 
 @inline
-def locate(tile: int, H: int, W: int, C: int) -> Place:
+def locate(tile: int, H: int, W: int, C: int, packed: bool) -> Place:
+    """At the right border, the rows of a `packed` tile close up, so that no work goes to pixels beyond the map."""
     band, column = divmod(tile, -(-W // SIDE))
     item, row = divmod(band, -(-H // SIDE))
-    return ((item * H + row * SIDE) * W + column * SIDE) * C, row * SIDE, column * SIDE, H, W, C
+    top, left = row * SIDE, column * SIDE
+    return ((item * H + top) * W + left) * C, top, left, H, W, C, min(SIDE, W - left) if packed else SIDE
 
 
 @inline
 def pixels_at(place: Place) -> int:
-    """How many of a tile's pixels need computing: those in the rows that the map has."""
-    _, top, _, H, _, _ = place
-    return SIDE * min(SIDE, H - top)
+    """How many of a tile's pixels need computing, in whole eights."""
+    _, top, _, H, _, _, across = place
+    return -(-across * min(SIDE, H - top) // 8) * 8
 
 
 @inline
 def full_width(place: Place) -> bool:
-    _, _, left, _, W, _ = place
+    _, _, left, _, W, _, _ = place
     return left + SIDE <= W
 
 
 @subroutine
 def read(tile: Floats, source: Floats, place: Place) -> None:
     """Copies a tile out of a map, with zeros beyond its border."""
-    at, top, left, H, W, C = place
+    at, top, left, H, W, C, across = place
     for y in range(SIDE):
-        inside = min(SIDE, W - left) * C if top + y < H else 0
-        for i in range(0, SIDE * C, LANES):
-            store(tile + (y * SIDE * C + i), load(source + (at + y * W * C + i)) if i < inside else full(0, 1))
+        row, inside = tile + y * across * C, min(SIDE, W - left) * C if top + y < H else 0
+        for i in range(0, across * C, LANES):
+            store(row + i, load(source + (at + y * W * C + i)) if i < inside else full(0, 1))
 
 
 @subroutine
 def add_from(tile: Floats, source: Floats, place: Place) -> None:
     """Adds a map's pixels to the tile, and clears those beyond its border."""
-    at, top, left, H, W, C = place
+    at, top, left, H, W, C, across = place
     for y in range(SIDE):
-        row, inside = tile + y * SIDE * C, min(SIDE, W - left) * C if top + y < H else 0
-        for i in range(0, SIDE * C, LANES):
+        row, inside = tile + y * across * C, min(SIDE, W - left) * C if top + y < H else 0
+        for i in range(0, across * C, LANES):
             store(row + i, load(row + i) + load(source + (at + y * W * C + i)) if i < inside else full(0, 1))
 
 
 @subroutine
 def write(target: Floats, tile: Floats, place: Place) -> None:
-    at, top, left, H, W, C = place
+    at, top, left, H, W, C, across = place
     for y in range(min(SIDE, H - top)):
         for i in range(0, min(SIDE, W - left) * C, LANES):
-            store(target + (at + y * W * C + i), load(tile + (y * SIDE * C + i)))
+            store(target + (at + y * W * C + i), load(tile + (y * across * C + i)))
 
 
 @subroutine
 def convolve(out: Floats, patch: Floats, source: Floats, taps: Floats, K: int, place: Place) -> None:
-    """Fills the patch from the map, and correlates it with the taps. Those that are zero cost next to nothing."""
-    at, top, left, H, W, C = place
+    """Fills the patch from the map, and correlates it with the taps. Those that are zero cost next to nothing.
+
+    The result is never packed.
+    """
+    at, top, left, H, W, C, _ = place
     side, reach = SIDE + K - 1, K // 2
     for y in range(side):
         for x in range(side):
@@ -119,15 +125,19 @@ def prepare_mixes(
     place: Place,
 ) -> None:  # fmt: skip
     """The patch is not needed afterwards, so callers lay their other tiles over it. `modulation` starts with α, β."""
-    C, side = place[5], SIDE + K - 1
+    C, across, side = place[5], place[6], SIDE + K - 1
     convolve(base, patch, x, taps, K, place)
     for c in range(0, C, LANES):
-        for t in range(0, pixels_at(place), ROWS):
+        for t in range(0, TILE, ROWS):
             centre = patch + (c * side * side + ((t // SIDE + K // 2) * side + t % SIDE + K // 2) * LANES)
             pixels, s = load_rows(centre, ROWS, LANES), load_rows(base + (t * C + c), ROWS, C)
+            at = (t // SIDE * across + t % SIDE) * C + c  # a packed row overwrites the end of the one before
             if modulated:
-                store_rows(base + (t * C + c), pixels + s * (load(modulation + c) * s + load(modulation + (C + c))), C)
-            store_rows(slope + (t * C + c), s if modulated else pixels - s, C)
+                store_rows(base + at, pixels + s * (load(modulation + c) * s + load(modulation + (C + c))), C)
+                store_rows(slope + at, s, C)
+            else:
+                store_rows(base + at, s, C)
+                store_rows(slope + at, pixels - s, C)
 
 
 @subroutine

@@ -42,7 +42,7 @@ def _backward(
     for i in range(0, K * K * C, LANES):
         store(g_taps + i, full(0, 1))
     for index in share(task, tasks, tiles):
-        place = locate(index, H, W, C)
+        place = locate(index, H, W, C, False)
         convolve(g, patch, gs, taps, K, place)
         add_from(g, gx, place)
         if learned:

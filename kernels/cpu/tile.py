@@ -39,7 +39,8 @@ class Sums:
 
     def __init__(self, tiles: int, parameters: Sequence[Tensor]) -> None:
         sizes = [parameter.numel() for parameter in parameters]
-        self.tasks, self.pitch = max(task_count(tiles, 1), 1), sum(sizes)
+        per_thread = min(max(tiles // (8 * torch.get_num_threads()), 1), 8)  # several, to even out the load
+        self.tasks, self.pitch = max(task_count(tiles, per_thread), 1), sum(sizes)
         self._rows = parameters[0].new_zeros(self.tasks, self.pitch)
         self.parts = self._rows[0].split_with_sizes(sizes)
 
