@@ -3,6 +3,7 @@ import os
 import signal
 import sys
 import time
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -16,6 +17,7 @@ from crwkv_sr.bench.networks import Images
 from crwkv_sr.bench.recipes import PAPER_RECIPE, read_recipe
 from crwkv_sr.bench.rows import COPY, OURS, Case, Figures, Row, Settings
 from crwkv_sr.cli import main
+from crwkv_sr.ops.backends import is_fused
 
 CPU = Settings(torch.device("cpu"), torch.float32, threads=2)
 GPU = Settings(torch.device("cuda:0"), torch.float32, threads=2)
@@ -30,13 +32,13 @@ def invented_rows(settings):
     for case in plan.Plan(settings, [*peers.BUILT_IN, NAMED]).cases(GROUPS):
         cost = 1 if case.subject == OURS else 5 if case.variant == "channels-last" else 8
         traffic = 32 if case.subject == COPY else 3
-        rows.append(Row(case, Figures(cost, cost * 10**6, traffic_bytes=traffic, compiled_kernels=0)))
+        rows.append(Row(case, Figures(cost, cost * 10**6, traffic_bytes=traffic, compiled_kernels=0, speed_up=3)))
     return rows
 
 
 def test_cpu_targets_all_follow_from_the_plan_and_take_each_peers_best_format():
     found = targets.outcomes(invented_rows(CPU), CPU)
-    assert [outcome.value for outcome in found] == [5, 5, 1 / 8, 1 / 8, 8, 8, 1, 1, 1, 1, 1 / 5, 0]
+    assert [outcome.value for outcome in found] == [5, 5, 1 / 8, 1 / 8, 3, 3, 1, 1, 1, 1, 1 / 5, 0]
     assert all(outcome.met for outcome in found)
 
 
@@ -84,6 +86,18 @@ def test_a_training_step_changes_the_weights():
     with ops.plain():
         runner.training_step(Images(1, 8, 8, 2))()
     assert not torch.equal(runner.network.stem.weight, before)
+
+
+def test_fused_and_unfused_steps_take_turns():
+    states = []
+
+    def build():
+        network = torch.nn.Conv2d(3, 3, 1)
+        network.register_forward_hook(lambda *_: states.append(is_fused()))
+        return network
+
+    assert networks.fusion(build, Images(1, 8, 8), replace(CPU, quick=True)).speed_up > 0
+    assert states[:8] == [True, True, False, False] * 2
 
 
 def test_compilations_are_counted():

@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from crwkv_sr import ops
 from crwkv_sr.bench.rows import Figures, Settings
-from crwkv_sr.bench.timing import measure, wall_time
+from crwkv_sr.bench.timing import in_turns, measure, wall_time
 from crwkv_sr.layers import Block
 
 Build = Callable[[], nn.Module]
@@ -114,6 +114,12 @@ def training_step(
             module.compile(dynamic=False)
     with nullcontext() if fused else ops.unfused():
         return runner.measure(runner.training_step, images)
+
+
+def fusion(build: Build, images: Images, settings: Settings) -> Figures:
+    """How much faster fusion makes a training step."""
+    step = Runner(build, settings).training_step(images)
+    return in_turns(step, ops.unfused()(step), settings.quick)
 
 
 def start(work: list[tuple[Build, Images]], settings: Settings) -> Figures:

@@ -17,7 +17,6 @@ from crwkv_sr.bench.rows import COPY, MACHINE, MATRIX_PRODUCT, OURS, Case, Figur
 
 ADDITION, UNFUSED, EAGER = "one tensor addition", "unfused", "not compiled"
 FIRST_START, SECOND_START = "first start of a process", "second start of a process"
-TURNS = 3  # of the fused and the unfused step: on a shared machine, one slow spell would otherwise decide their ratio
 
 BI_WKV_LONG = Scan("bi_wkv", 1, 2**20, 48)
 BI_WKV_IMAGE = Scan("bi_wkv", 1, 512**2, 48)
@@ -95,9 +94,9 @@ class Plan:
                 yield Case(recipe_step(name), OURS, partial(step, dtype=torch.bfloat16, compiled=True), "bfloat16")
                 yield Case(recipe_step(name), EAGER, partial(step, dtype=torch.bfloat16), "bfloat16")
             else:
-                for turn in range(1, 1 + (1 if self.settings.quick else TURNS)):
-                    yield Case(recipe_step(name), OURS, step, f"turn {turn}")
-                    yield Case(recipe_step(name), UNFUSED, partial(step, fused=False), f"turn {turn}")
+                yield Case(recipe_step(name), OURS, step)
+                yield Case(recipe_step(name), UNFUSED, partial(step, fused=False))
+                yield Case(recipe_step(name), OURS, partial(networks.fusion, *step.args), "in turns")
 
     def scaling(self) -> Iterator[Case]:
         """On a CPU the peers take minutes at ten times the pixels, so they stop at the usual size."""

@@ -66,6 +66,8 @@ def _number(value: float | None, unit: float, form: str) -> str:
 def _remark(figures: Figures, rows: Sequence[Row]) -> str:
     if figures.compiled_kernels is not None:
         return f"{figures.compiled_kernels} kernels compiled"
+    if figures.speed_up is not None:
+        return f"{figures.speed_up:.2f}x as fast as unfused"
     for figure, limit, unit in (("traffic_bytes", COPY, "GB/s"), ("flops", MATRIX_PRODUCT, "GFLOP/s")):
         if own := ratio(getattr(figures, figure), figures.seconds):
             return f"{own / 1e9:,.1f} {unit}" + _number(ratio(own, rate(rows, MACHINE, limit, figure)), 1, ", {:.0%}")

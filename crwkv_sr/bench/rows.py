@@ -33,6 +33,7 @@ class Figures:
     flops: int | None = None
     traffic_bytes: int | None = None
     compiled_kernels: int | None = None
+    speed_up: float | None = None  # over the same work unfused, timed in turns
     note: str = ""
 
 

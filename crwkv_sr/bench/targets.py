@@ -46,7 +46,8 @@ def _cpu(rows: Sequence[Row]) -> Iterator[Target]:
         work = shape.work(FORWARD)
         yield f"{work}, in tensor additions", ratio(best(rows, work), best(rows, work, plan.ADDITION)), AT_MOST, bound
     for name in SMALL_RECIPES:
-        yield _speed_up(rows, plan.recipe_step(name), plan.UNFUSED, 2)
+        work = plan.recipe_step(name)
+        yield f"{work}, speed-up over {plan.UNFUSED}", best(rows, work, OURS, "speed_up"), AT_LEAST, 2
     for task in (plan.DENOISE, plan.SR):
         for figure, word, bound in (("seconds", "time", 13), ("peak_bytes", "memory", 11)):
             tenfold, usual = (best(rows, task.inference(size), OURS, figure) for size in (task.tenfold, task.usual))

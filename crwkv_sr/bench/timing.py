@@ -22,6 +22,17 @@ def measure(call: Callable[[], object], settings: Settings) -> Figures:
     return _measure_gpu(call, settings.quick) if settings.on_gpu else _measure_cpu(call, settings.quick)
 
 
+def in_turns(call: Callable[[], object], slower: Callable[[], object], quick: bool) -> Figures:
+    """On a CPU, the median ratio of neighbouring calls. A shared machine's slow spells then fall on both alike."""
+    pairs, end = [], time.perf_counter() + (0 if quick else 12)
+    while len(pairs) < 2 or time.perf_counter() < end:
+        # Each is timed on its second call in a row, when the caches and the heap are its own.
+        _, own, _, other = map(wall_time, (call, call, slower, slower))
+        pairs.append((own, other / own))
+    seconds, speed_up = map(statistics.median, zip(*pairs, strict=True))
+    return Figures(seconds=seconds, speed_up=speed_up)
+
+
 def wall_time(call: Callable[[], object]) -> float:
     start = time.perf_counter()
     call()
