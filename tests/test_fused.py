@@ -26,7 +26,7 @@ each_operator = pytest.mark.parametrize("operator", OPERATORS, ids=lambda operat
 
 def arguments(operator, sizes):
     generator = torch.Generator().manual_seed(0)
-    sizes = {**sizes, "G": sizes["C"] // 16, "N": 16}
+    sizes = {**sizes, "E": 2 * sizes["C"], "G": sizes["C"] // 16, "N": 16}
     shapes = [[sizes[axis] if axis.isalpha() else int(axis) for axis in axes] for axes in operator.axes]
     tensors = [
         torch.randn(shape, generator=generator) / (shape[-1] ** 0.5 if len(shape) < 4 else 1) for shape in shapes
@@ -155,8 +155,9 @@ def operators_called(network):
 
 def test_fusion_is_the_default_and_can_be_switched_off():
     crwkv, omni = CRWKV(**SMALL_CRWKV), OmniRWKVSR(**SMALL_OMNI)
-    assert operators_called(crwkv) >= {"layer_norm", "crm", "channel_mix"}
+    assert operators_called(crwkv) >= {"crm", "fmix", "channel_mix"}
     assert operators_called(omni) >= {"fold", "vrsm", "channel_mix"}
+    assert "layer_norm" in operators_called(OmniRWKVSR(**SMALL_OMNI, channel_mix="mlp"))
     with ops.unfused():
         assert operators_called(omni) == {"wkv6"}
     with torch.autocast("cpu"):
@@ -183,3 +184,13 @@ def test_a_changed_layer_is_not_bypassed(change):
     else:
         branch.value.__class__ = type("Adapter", (torch.nn.Linear,), {"forward": lambda s, x: 2 * x @ s.weight.T})
     torch.testing.assert_close(network(image), doubled(image))
+
+
+@pytest.mark.parametrize("name", ["norm1", "norm2"])
+def test_a_hook_on_a_blocks_norm_is_called(name):
+    network, seen = CRWKV(**SMALL_CRWKV), []
+    getattr(network.encoders[0][0], name).register_forward_hook(
+        lambda module, inputs, output: seen.append(output.shape)
+    )
+    network(torch.rand(1, 3, 8, 8))
+    assert seen == [(1, 8, 8, 16)]

@@ -24,7 +24,8 @@ def measure(call: Callable[[], object], settings: Settings) -> Figures:
 
 def in_turns(call: Callable[[], object], slower: Callable[[], object], quick: bool) -> Figures:
     """On a CPU, the median ratio of neighbouring calls. A shared machine's slow spells then fall on both alike."""
-    pairs, end = [], time.perf_counter() + (0 if quick else 12)
+    pairs: list[tuple[float, float]] = []
+    end = time.perf_counter() + (0 if quick else 12)
     while len(pairs) < 2 or time.perf_counter() < end:
         # Each is timed on its second call in a row, when the caches and the heap are its own.
         _, own, _, other = map(wall_time, (call, call, slower, slower))

@@ -25,7 +25,7 @@ class Branch(nn.Module):
     fusable = False
 
     def add_to(self, x: Tensor, norm: Norm, scale: Tensor) -> Tensor:
-        if self.fusable and tiled.takes(x) and all(map(_as_built, self.modules())):
+        if self.fusable and tiled.takes(x) and all(map(_as_built, (norm, *self.modules()))):
             return self.fused(x, norm, scale)
         return x + scale * self(norm(x))
 

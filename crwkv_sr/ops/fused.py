@@ -1,6 +1,6 @@
-"""Element-wise and neighbourhood helpers of the layers. Maps are [B, H, W, C]."""
+"""Element-wise, neighbourhood and Fourier helpers of the layers. Maps are [B, H, W, C]."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -59,3 +59,15 @@ def squared_relu(x: Tensor) -> Tensor:
 def gate(r: Tensor, x: Tensor) -> Tensor:
     """σ(r) ⊙ x."""
     return torch.sigmoid(r) * x
+
+
+def filter_frequencies(x: Tensor, linear: Callable[[Tensor], Tensor]) -> Tensor:
+    """F⁻¹ LeakyReLU(linear([Re Fx ; Im Fx])), with F the orthonormal real 2-D FFT."""
+    wide = torch.promote_types(x.dtype, torch.float32)  # half-precision FFTs take only powers of two, or no size
+    spectrum = torch.view_as_real(torch.fft.rfft2(x.to(wide), dim=(1, 2), norm="ortho"))
+    parts = torch.cat(spectrum.unbind(-1), -1).to(x.dtype)
+    real, imaginary = F.leaky_relu(linear(parts), 0.1).to(wide).chunk(2, -1)
+    # The inverse of a real FFT along x discards the imaginary parts that no real image can have. Two calls, in
+    # this order, make every FFT library discard the same ones.
+    columns = torch.fft.ifft(torch.complex(real, imaginary), dim=1, norm="ortho")
+    return torch.fft.irfft(columns, n=x.shape[2], dim=2, norm="ortho").to(x.dtype)

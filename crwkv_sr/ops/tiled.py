@@ -49,6 +49,16 @@ def crm(
     return x + scale * F.linear(fused.gate(r, scanned.reshape(x.shape)), w_o)
 
 
+@_operator("BHWC C C C EE C C", kept="BHWC BHWC BHWC BHFE BHFE")
+def fmix(
+    x: Tensor, gain: Tensor, bias: Tensor, scale: Tensor, weight: Tensor, out_gain: Tensor, out_bias: Tensor
+) -> Tensor:
+    """With E = 2C."""
+    normed = F.layer_norm(x, gain.shape, gain, bias)
+    filtered = fused.filter_frequencies(normed, partial(F.linear, weight=weight))
+    return x + scale * F.layer_norm(F.gelu(normed) * filtered, gain.shape, out_gain, out_bias)
+
+
 @_operator("BHWC C C 5CC 8C CKK 5C 3C GN CKK 5C 3C GN", kept="BHWC " * 13)
 def vrsm(
     x: Tensor, gain: Tensor, bias: Tensor, weights: Tensor, vectors: Tensor,

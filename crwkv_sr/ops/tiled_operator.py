@@ -26,7 +26,7 @@ class TiledOperator:
 
     def __init__(self, plain: Callable[..., Tensor], axes: str, output: str, kept: str) -> None:
         self.plain, self.name, self.axes = plain, plain.__name__, tuple(axes.split())
-        self._result_like = [self.axes.index(word) for word in (output, *kept.split())]
+        self._result_axes = output, *kept.split()
         names, self.count = tuple(signature(plain).parameters), len(self.axes)
         self.names = names[: self.count]
         tensors = ", ".join(f"Tensor {name}" for name in self.names)
@@ -69,7 +69,10 @@ class TiledOperator:
         return self._fake_keeping(*arguments)[0]
 
     def _fake_keeping(self, *arguments: Any) -> list[Tensor]:
-        return [arguments[i].new_empty(arguments[i].shape) for i in self._result_like]
+        shapes = (size for x in arguments[: self.count] for size in x.shape)
+        sizes = dict(zip("".join(self.axes), shapes, strict=True))
+        sizes["F"] = sizes.get("W", 0) // 2 + 1  # the frequencies of a real FFT
+        return [arguments[0].new_empty([sizes[letter] for letter in word]) for word in self._result_axes]
 
     @staticmethod
     def _fake_backward(inputs: list[Tensor], *_: Any) -> list[Tensor]:
@@ -109,5 +112,7 @@ def _check_shapes(operator: TiledOperator, *shapes: torch.Size) -> None:
             for letter, size in zip(letters, shape, strict=True)
         ):
             raise ValueError(f"{name} must have shape [{', '.join(letters)}], and {list(shape)} does not fit")
+    if "E" in sizes and sizes["E"] != 2 * sizes["C"]:
+        raise ValueError(f"a spectrum of {sizes['C']} channels does not have {sizes['E']} parts")
     if "G" in sizes and sizes["G"] * sizes["N"] != sizes["C"]:
         raise ValueError(f"{sizes['G']} heads of {sizes['N']} do not make {sizes['C']} channels")

@@ -61,7 +61,7 @@ path:
   pretrain_network_g: ~
 
 train:
-  total_iter: 6300
+  total_iter: 4600
   warmup_iter: 100
   optim_g: {type: Muon, lr: 2.0e-3, weight_decay: 0.05}
   scheduler: {type: HoldDecayLR, hold: 0.2, eta_min: 1.0e-5, shape: linear}

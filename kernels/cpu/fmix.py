@@ -1,0 +1,90 @@
+"""FMix with its norm and residual sum. The FFTs and GELU are torch's; its backward pass is written out here."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from . import layer_norm
+from .launch import Kernel
+from .memory import empty_like
+from .simd import LANES, Floats, load, maximum, store, where_greater
+from .tile import TILE, Sums, input_gradient, linear, share, task_count, transposed, weight_gradient
+
+LEAK = 0.1
+LEAST_ROWS = 32  # of a task; a small spectrum has too few whole tiles to share out
+
+
+@Kernel
+def _forward(task: int, tile: Floats, x: Floats, weight: Floats, y: Floats, rows: int, E: int, tasks: int) -> None:
+    """LeakyReLU(W x) for each frequency."""
+    out, own = tile + TILE * E, share(task, tasks, rows)
+    for first in range(own.start, own.stop, TILE):
+        at, count = first * E, min(TILE, own.stop - first)
+        for i in range(0, count * E, LANES):
+            store(tile + i, load(x + (at + i)))
+        linear(out, tile, weight, E, E, count)
+        for i in range(0, count * E, LANES):
+            store(y + (at + i), maximum(LEAK * load(out + i), load(out + i)))
+
+
+@Kernel
+def _backward(
+    task: int, tile: Floats, x: Floats, weight: Floats, y: Floats, g: Floats, g_weight: Floats,
+    rows: int, W: int, E: int, tasks: int, pitch: int,
+) -> None:  # fmt: skip
+    """Replaces g, the gradient of y, by that of x. A frequency with a mirror image counts twice for the weight."""
+    out, own = tile + TILE * E, share(task, tasks, rows)
+    for first in range(own.start, own.stop, TILE):
+        at, count = first * E, min(TILE, own.stop - first)
+        for t in range(count):
+            copies = 2 if 0 < 2 * ((first + t) % (W // 2 + 1)) < W else 1
+            for i in range(t * E, (t + 1) * E, LANES):
+                store(tile + i, load(g + (at + i)) * where_greater(load(y + (at + i)), 0, 1, LEAK))
+                store(out + i, load(x + (at + i)) * copies)
+        weight_gradient(g_weight + task * pitch, tile, out, E, E, count)
+        input_gradient(out, tile, weight, E, E, count)
+        for i in range(0, count * E, LANES):
+            store(g + (at + i), load(out + i))
+
+
+def _spectrum(x: Tensor) -> Tensor:
+    """[B, H, W // 2 + 1, 2C]: the real parts, then the imaginary ones."""
+    return torch.cat(torch.view_as_real(torch.fft.rfft2(x, dim=(1, 2), norm="ortho")).unbind(-1), -1).contiguous()
+
+
+def _image(parts: Tensor, W: int) -> Tensor:
+    columns = torch.fft.ifft(torch.complex(*parts.chunk(2, -1)), dim=1, norm="ortho")
+    return torch.fft.irfft(columns, n=W, dim=2, norm="ortho").contiguous()
+
+
+def forward(inputs: Sequence[Tensor], keep: bool) -> list[Tensor]:
+    x, gain, bias, scale, weight, out_gain, out_bias = inputs
+    normed = layer_norm.normalise(x, gain, bias)
+    spectrum = _spectrum(normed)
+    rows, E, parts = spectrum.shape[:3].numel(), len(weight), empty_like(spectrum)
+    tasks = task_count(math.ceil(rows / LEAST_ROWS), 1)
+    _forward(tasks, 2 * TILE * E, spectrum, transposed(weight), parts, rows, E, tasks)
+    filtered = _image(parts, x.shape[2])
+    product = F.gelu(normed) * filtered
+    y = layer_norm.normalise(product, scale * out_gain, scale * out_bias).add_(x)
+    return [y, normed, filtered, product, spectrum, parts]
+
+
+def backward(inputs: Sequence[Tensor], kept: Sequence[Tensor], gy: Tensor, needed: Sequence[bool]) -> list[Tensor]:
+    """Each FFT's adjoint is its inverse, but for a factor on mirrored frequencies that cancels between the two."""
+    (x, _, _, scale, weight, out_gain, out_bias), (normed, filtered, product, spectrum, parts) = inputs, kept
+    g_product, g_affine = layer_norm.backward((product, scale * out_gain, out_bias), (), gy, needed)
+    rows, E, W = spectrum.shape[:3].numel(), len(weight), x.shape[2]
+    g_parts, sums = _spectrum(g_product * F.gelu(normed)), Sums(math.ceil(rows / LEAST_ROWS), [weight])
+    tensors = spectrum, weight, parts, g_parts, *sums.parts
+    _backward(sums.tasks, 2 * TILE * E, *tensors, rows, W, E, sums.tasks, sums.pitch)
+    g_normed = torch.ops.aten.gelu_backward(g_product.mul_(filtered), normed).add_(_image(g_parts, W))
+    gx, g_norm = layer_norm.backward(inputs[:3], (), g_normed, needed)
+    along, total = g_affine.chunk(2)
+    g_scale = torch.addcmul(along * out_gain, total, out_bias)
+    return [gx.add_(gy), torch.cat([g_norm, g_scale, sums.total(), along * scale, total * scale])]
