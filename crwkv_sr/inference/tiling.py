@@ -14,7 +14,7 @@ from crwkv_sr.errors import InputError
 
 Forward = Callable[[Tensor], Tensor]
 
-TILE = 256
+TILE = 512
 OVERLAP = 16
 GRID = 8  # tiles start on this grid, so a U-Net's downsampling and JPEG's blocks fall as they do on the whole image
 

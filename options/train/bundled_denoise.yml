@@ -3,7 +3,7 @@ name: denoise
 model_type: RestorationModel
 scale: 1
 num_gpu: auto
-manual_seed: 5
+manual_seed: 6
 
 datasets:
   train:
@@ -31,7 +31,7 @@ datasets:
       - {<<: *sharp, dataroot_gt: datasets/photos/BSD200, weight: 2}
     degradation: {type: camera, clean: 0.04, uneven: 0.5}
     gt_size: [208, 256] # CRWKV's decay is relative to the image's size
-    collage: 1 # else it leans on a patch's mean, and does worse on whole images than on tiles
+    collage: 0.8 # with none, it leans on a patch's mean and does worse on whole images than on tiles
     zoom: [0.7, 1, 1, 1.5, 2, 3, 4] # a camera's full-size photos are softer than these
     exposure: [0.5, 0, 0, 0, -1, -2, -3, -4] # and noisy ones are darker
     skip_small: true
@@ -61,16 +61,16 @@ path:
   pretrain_network_g: ~
 
 train:
-  total_iter: 4600
+  total_iter: 3800
   warmup_iter: 100
-  optim_g: {type: Muon, lr: 2.0e-3, weight_decay: 0.05}
+  optim_g: {type: Muon, lr: 1.5e-3, weight_decay: 0.05}
   scheduler: {type: HoldDecayLR, hold: 0.2, eta_min: 1.0e-5, shape: linear}
   pixel_opt: {type: PSNRLoss, eps: 1.0e-5} # weighs weak and strong noise alike
   grad_clip: 10.0
   ema_decay: 0.995
 
 val:
-  val_freq: 900
+  val_freq: 950
   save_img: false
   metrics:
     psnr: {type: calculate_psnr, crop_border: 0}
