@@ -5,7 +5,8 @@
     python benchmarks/large_photo.py tiles sr-x2 datasets/Urban100/HR --tiles 64 256
 
 `size` runs the whole command, start-up included, on a JPEG of 3:2 made of a scikit-image photo with noise added.
-`tiles` gives mean RGB PSNR with no border cut off; without `--lq`, the inputs are made by bicubic reduction.
+`tiles` gives mean RGB PSNR with no border cut off; without `--lq`, the inputs are made by bicubic reduction,
+or by camera noise for a denoiser.
 """
 
 import argparse
@@ -63,7 +64,8 @@ def tiles(args: argparse.Namespace) -> None:
     from crwkv_sr.inference.tiling import OVERLAP, TILE
 
     net = crwkv_sr.load(args.model).to(args.device)
-    inputs = {"dataroot_lq": args.lq} if args.lq else {"degradation": "bicubic"}
+    degradation = "bicubic" if net.upscale > 1 else {"type": "camera", "clean": 0}
+    inputs = {"dataroot_lq": args.lq} if args.lq else {"degradation": degradation}
     pairs = RestorationDataset({"dataroot_gt": args.gt, "scale": net.upscale, **inputs})
     overlap = OVERLAP if args.overlap is None else args.overlap
     scores: dict[int, list[float]] = {tile: [] for tile in [0, *(args.tiles or [TILE])]}
