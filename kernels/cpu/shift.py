@@ -19,6 +19,7 @@ from .simd import LANES, Floats, any_nonzero, full, load, load_rows, store, stor
 from .tile import ROWS, TILE, accumulate
 
 SIDE = 8
+HALVES = ROWS // 4  # of a tile, that a shift works on at once: only AVX-512 has the registers for both
 # The offset of a tile's first pixel, its row and column, H, W, C, and the pixels that the tile holds of each row.
 Place: TypeAlias = tuple[int, int, int, int, int, int, int]
 
@@ -106,7 +107,7 @@ def convolve(out: Floats, patch: Floats, source: Floats, taps: Floats, K: int, p
             for c in range(0, C, LANES):
                 store(target + c * side * side, load(pixel + c) if inside else full(0, 1))
     for c in range(0, C, LANES):
-        for t in range(0, TILE // 2, ROWS):
+        for t in range(0, TILE // HALVES, ROWS):
             upper = lower = full(0, ROWS)
             corner = patch + (c * side * side + (t // SIDE * side + t % SIDE) * LANES)
             for dy in range(K):
@@ -114,9 +115,11 @@ def convolve(out: Floats, patch: Floats, source: Floats, taps: Floats, K: int, p
                     tap, pixels = load(taps + ((dy * K + dx) * C + c)), corner + (dy * side + dx) * LANES
                     if any_nonzero(tap):
                         upper += tap * load_rows(pixels, ROWS, LANES)
-                        lower += tap * load_rows(pixels + SIDE // 2 * side * LANES, ROWS, LANES)
+                        if HALVES == 2:
+                            lower += tap * load_rows(pixels + SIDE // 2 * side * LANES, ROWS, LANES)
             store_rows(out + (t * C + c), upper, C)
-            store_rows(out + ((t + TILE // 2) * C + c), lower, C)
+            if HALVES == 2:
+                store_rows(out + ((t + TILE // 2) * C + c), lower, C)
 
 
 @subroutine

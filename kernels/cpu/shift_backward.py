@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .launch import Kernel, subroutine
 from .layer_norm import STATISTICS, normalise_backward, standardise
-from .shift import SIDE, add_from, arrange, convolve, locate, pixels_at, read, scratch_size, tile_count, write
+from .shift import HALVES, SIDE, add_from, arrange, convolve, locate, pixels_at, read, scratch_size, tile_count, write
 from .simd import LANES, Floats, full, load_rows, store, sum_rows
 from .tile import ROWS, TILE, Sums, accumulate, share
 
@@ -18,14 +18,15 @@ def _correlate(g_taps: Floats, tile: Floats, patch: Floats, K: int, C: int) -> N
     """Adds to each tap the tile's product with the patch at that offset."""
     side = SIDE + K - 1
     for c in range(0, C, LANES):
-        for t in range(0, TILE // 2, ROWS):
+        for t in range(0, TILE // HALVES, ROWS):
             upper, lower = load_rows(tile + (t * C + c), ROWS, C), load_rows(tile + ((t + TILE // 2) * C + c), ROWS, C)
             corner = patch + (c * side * side + (t // SIDE * side + t % SIDE) * LANES)
             for dy in range(K):
                 for dx in range(K):
                     pixels = corner + (dy * side + dx) * LANES
                     total = sum_rows(upper * load_rows(pixels, ROWS, LANES))
-                    total += sum_rows(lower * load_rows(pixels + SIDE // 2 * side * LANES, ROWS, LANES))
+                    if HALVES == 2:
+                        total += sum_rows(lower * load_rows(pixels + SIDE // 2 * side * LANES, ROWS, LANES))
                     accumulate(g_taps + ((dy * K + dx) * C + c), total)
 
 
