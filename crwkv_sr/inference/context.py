@@ -1,112 +1,120 @@
 """Letting CRWKV's tiles see the whole picture, by which it tells noise from texture.
 
-CRM's decay is relative to the number of tokens, so in a large picture its scan gives all tokens of a row the same
-result, a weighted mean over the picture. That profile down the rows is estimated once, from a sample, and the tiles
-take it in place of a scan of their own. FMix is global too, but running it on tiles moves the result by under 0.05 dB.
+All tiles stop at each CRM and pool its sums, so there is a pass over the picture for each. Estimating the sums from a
+sample would not do: where noise is as weak as the grain, that moves the result by tenths of a dB. FMix is global too,
+but running it on tiles hardly matters.
 """
 
-import copy
-from collections.abc import Callable, Sequence
-from itertools import chain
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial, reduce
+from itertools import pairwise, product
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from crwkv_sr.inference.sampling import MARGIN, PIECE, Sample
-from crwkv_sr.layers import CRM
-from crwkv_sr.layers.shifts import depthwise
+from crwkv_sr.archs import CRWKV
+from crwkv_sr.inference.deferred import Deferred
+from crwkv_sr.inference.split_block import SplitBlock
+from crwkv_sr.layers import CRM, Block, Stage
+from crwkv_sr.memory import release_freed_memory
 
-_KNOTS = 129  # the places, from the top of the picture to its bottom, at which a profile is kept
-_KEY, _VALUE, _RECEPTANCE = range(3)  # the rows of CRM's `mix`
-
-Scan = Callable[[CRM, Tensor], Tensor]  # from a normed map [B, H, W, C] to the scan's result [B, H or 1, 1, C]
-
-
-def needs_context(net: nn.Module) -> bool:
-    """Whether `net` is a network whose result in one place depends on all the picture."""
-    return any(isinstance(module, CRM) for module in net.modules())
+KEPT = 28_000_000  # a larger map than the stem's of this many pixels is not kept between passes, but computed again
+_UNTIDY = 2**23  # pixels of tiles, after which freed memory is given back
+_GRID = CRWKV.size_multiple
 
 
-class InContext:
-    """Runs `net` on tiles of some pictures, given a sample of each. `net` itself is left as it is."""
-
-    def __init__(self, net: nn.Module, samples: Sequence[Sample]) -> None:
-        surveys = [_survey(net, sample) for sample in samples]
-        self._profiles = {crm: torch.stack([survey[crm] for survey in surveys]) for crm in surveys[0]}
-        self._net = _with_scan(net, self._look_up)
-
-    def __call__(self, tiles: Tensor, extents: Tensor) -> Tensor:
-        """`tiles` has the pictures in turn, for each of `extents` [n, 2]: the places of a tile's top and bottom."""
-        self._extents = extents.to(tiles.device)
-        return self._net(tiles)
-
-    def _look_up(self, crm: CRM, x: Tensor) -> Tensor:
-        within = (torch.arange(x.shape[1], device=x.device) + 0.5) / x.shape[1]
-        places = torch.lerp(self._extents[:, :1], self._extents[:, 1:], within)
-        return _at(self._profiles[crm], places).transpose(0, 1).flatten(0, 1)[:, :, None]
+def far_sighted(net: object) -> CRWKV | None:
+    """`net` without torch's wrappers, if it is a network whose result in one place depends on all the picture."""
+    net = net.module if isinstance(net, nn.DataParallel) else getattr(net, "_orig_mod", net)
+    if not isinstance(net, CRWKV) or type(net).forward is not CRWKV.forward:
+        return None
+    return net if any(isinstance(module, CRM) for module in net.modules()) else None
 
 
-@torch.no_grad()
-def _survey(net: nn.Module, sample: Sample) -> dict[CRM, Tensor]:
-    """Run the pieces side by side, each layer in the context of them all. Returns [_KNOTS, C] for each CRM."""
-    profiles = {}
+class _Side(NamedTuple):
+    """A tile along one axis, in pixels. Of those that tiles share, each counts in the sums of one."""
 
-    def scan(crm: CRM, x: Tensor) -> Tensor:
-        profiles[crm] = _profile(crm, x, sample).to(x.device)
-        return _at(profiles[crm], sample.places)[:, None, None]
+    number: int
+    span: slice
+    counted: slice  # from the start of `span`
 
-    _with_scan(net, scan)(sample.pieces.to(next(net.parameters())))
-    return profiles
+    def stride(self, size: int) -> int:
+        """The pixels to a token, in a map of `size` tokens."""
+        return -(-(self.span.stop - self.span.start) // _GRID) * _GRID // size
 
-
-def _profile(crm: CRM, x: Tensor, sample: Sample) -> Tensor:
-    """`ops.bi_wkv` at the knots, from the normed pieces x. Their margins, which lack neighbours, do not count."""
-    margin = MARGIN * x.shape[1] // PIECE
-    inner = slice(None), slice(margin, -margin), slice(margin, -margin)
-    k = crm.key(_mixed(crm, x, _KEY))[inner].float()
-    weights = (k - k.amax((0, 1, 2))).exp_()
-    del k
-    total = weights.sum((1, 2))
-    weighted = weights.mul_(crm.value(_mixed(crm, x, _VALUE))[inner]).sum((1, 2))
-    by_row = sample.areas.double() @ torch.stack([total, weighted]).cpu().double()
-    distances = (torch.linspace(0, 1, _KNOTS)[:, None] - sample.rows).abs()
-    kernel = torch.softmax(-distances[..., None] * crm.decay.cpu().double(), 1)
-    total, weighted = torch.einsum("krc,src->skc", kernel, by_row)
-    return (weighted / total).float()
+    def counted_in(self, size: int) -> slice:
+        stride = self.stride(size)
+        return slice(self.counted.start // stride, self.counted.stop // stride)
 
 
-def _at(profile: Tensor, places: Tensor) -> Tensor:
-    """Interpolate [..., _KNOTS, C] at `places` of any shape, which takes the place of the knots' axis."""
-    knots = places.to(profile.device) * (_KNOTS - 1)
-    below = knots.long().clamp(max=_KNOTS - 2)
-    return torch.lerp(profile[..., below, :], profile[..., below + 1, :], (knots - below)[..., None])
+def _sides(spans: Sequence[slice]) -> list[_Side]:
+    cuts = [(span.start + before.stop) // (2 * _GRID) * _GRID for before, span in pairwise(spans)]
+    ends = zip(spans, [0, *cuts], [*cuts, spans[-1].stop + _GRID], strict=True)
+    return [_Side(i, span, slice(start - span.start, stop - span.start)) for i, (span, start, stop) in enumerate(ends)]
 
 
-def _mixed(crm: CRM, x: Tensor, row: int) -> Tensor:
-    """μ ⊙ x + (1 - μ) ⊙ shift(x) for one row of `crm.mix`, in one pass."""
-    if crm.shift is None:
-        return x
-    mu, kernel = crm.mix[row, :, None, None], crm.shift.kernel()
-    return depthwise(x, (1 - mu) * kernel + F.pad(mu, [kernel.shape[-1] // 2] * 4))
+class _Tile:
+    """One tile's way through the network. `scans` is to gain each CRM's result, for all tiles, before it is needed."""
+
+    def __init__(
+        self, net: CRWKV, image: Deferred, down: _Side, across: _Side, scans: dict[Block, Tensor], room: float
+    ) -> None:
+        stops: deque[tuple[Block, Deferred]] = deque()
+
+        def tokens(block: Block, x: Tensor) -> Tensor:
+            return SplitBlock(block).tokens(x, across.counted_in(x.shape[2]))[:, :, down.counted_in(x.shape[1])]
+
+        def finish(block: Block, x: Tensor) -> Tensor:
+            rows = scans[block].narrow(1, down.span.start // down.stride(x.shape[1]), x.shape[1])
+            return SplitBlock(block).finish(x, rows[:, :, across.number])
+
+        def through(x: Deferred, block: Block) -> Deferred:
+            if not isinstance(block.spatial, CRM):
+                return Deferred(block, x, room=room)
+            stops.append((block, Deferred(partial(tokens, block), x)))
+            return Deferred(partial(finish, block), x, room=room)
+
+        def run(step: Callable[..., Tensor], *maps: Deferred) -> Deferred:
+            if isinstance(step, Stage):
+                return reduce(through, cast(Iterable[Block], step), *maps)
+            return Deferred(step, *maps, room=room)
+
+        self.result, self.stops = net.flow(image, run), stops
 
 
-class _StandIn(nn.Module):
-    """A CRM whose scan is done by another."""
+def in_context(
+    net: CRWKV,
+    read: Callable[[slice, slice], Tensor],
+    rows: Sequence[slice],
+    columns: Sequence[slice],
+    count: int,
+    advanced: Callable[[int], object],
+) -> Callable[[slice, slice], Tensor]:
+    """Make all passes but the last over `count` pictures, whose tiles `read(row, column)` gives.
 
-    def __init__(self, crm: CRM, scan: Scan) -> None:
-        super().__init__()
-        self.crm, self.scan = crm, scan
+    Returns what gives each tile's result, once. `advanced(passes)` is called after each tile of each pass.
+    """
+    scans: dict[Block, Tensor] = {}
+    values = KEPT * count * net.stem.out_channels / (rows[-1].stop * columns[-1].stop)  # for a pixel
+    tiles = {}
+    for down, across in product(_sides(rows), _sides(columns)):
+        row, column = down.span, across.span
+        room = values * (row.stop - row.start) * (column.stop - column.start)
+        tiles[row.start, column.start] = _Tile(net, Deferred(partial(read, row, column)), down, across, scans, room)
+    blocks, pixels = [block for block, _ in tiles[0, 0].stops], 0
 
-    def add_to(self, x: Tensor, norm: nn.Module, scale: Tensor) -> Tensor:
-        normed = norm(x)
-        scanned = self.scan(self.crm, normed)
-        gate = self.crm.receptance(_mixed(self.crm, normed, _RECEPTANCE)).sigmoid_()
-        del normed
-        return torch.addcmul(x, scale, self.crm.output(gate * scanned.to(gate.dtype)))
+    def take(step: Deferred) -> Tensor:
+        nonlocal pixels
+        taken, pixels = step(), pixels + count * rows[0].stop * columns[0].stop
+        if pixels > _UNTIDY:
+            release_freed_memory()
+            pixels = 0
+        advanced(len(blocks) + 1)
+        return taken
 
-
-def _with_scan(net: nn.Module, scan: Scan) -> nn.Module:
-    """A copy of `net` that shares its tensors."""
-    kept: dict[int, object] = {id(tensor): tensor for tensor in chain(net.parameters(), net.buffers())}
-    return copy.deepcopy(net, kept | {id(m): _StandIn(m, scan) for m in net.modules() if isinstance(m, CRM)})
+    for block in blocks:
+        tokens = [[take(tiles[row.start, column.start].stops.popleft()[1]) for column in columns] for row in rows]
+        scans[block] = SplitBlock(block).scan(torch.cat([torch.stack(strip, 3) for strip in tokens], 2))
+    return lambda row, column: take(tiles.pop((row.start, column.start)).result)

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from crwkv_sr.archs import CRWKV
 from crwkv_sr.errors import InputError
-from crwkv_sr.inference.context import InContext, needs_context
-from crwkv_sr.inference.sampling import PIECE, take_sample
+from crwkv_sr.inference.context import far_sighted, in_context
 
 Forward = Callable[[Tensor], Tensor]
 
@@ -21,9 +21,6 @@ TILE = 512
 OVERLAP = 16
 GRID = 8  # tiles start on this grid, so a U-Net's downsampling and JPEG's blocks fall as they do on the whole image
 HELD = 8  # tiles; at the default size, a picture of 1920 x 1080 fits
-_SAMPLE_SHARE = 4  # a sample has at most this fraction of the picture's pixels
-_FEWEST_PIECES = 64
-_MOST_PIECES = 160  # more cost time, and move the denoiser's score by a few hundredths of a dB
 
 
 def check_tiling(tile: int, overlap: int) -> None:
@@ -95,8 +92,8 @@ def tiled_strips(
     forward: Forward, x: Tensor, *, tile: int = TILE, overlap: int = OVERLAP, batch: int = 1
 ) -> Iterator[Tensor]:
     """The result of `tiled` as strips of rows from the top down, holding only one row of tiles at a time."""
-    if isinstance(forward, nn.Module) and needs_context(forward):
-        strips = restored_strips(forward, x, tile=tile, overlap=overlap, batch=batch)
+    if net := far_sighted(forward):
+        strips = restored_strips(net, x, tile=tile, overlap=overlap, batch=batch)
         return (strip.to(x.dtype) for strip in strips)
     return _strips(lambda tiles, *_: forward(tiles), x, tile, overlap, batch)
 
@@ -122,40 +119,50 @@ def restored_strips(
 ) -> Iterator[Tensor]:
     """Float32 strips of `net(x / peak)` on the network's device, for x [B, C, H, W] of any type on any device.
 
-    A CRWKV takes up to `HELD` tiles' worth of pixels at once: the picture itself if that fits, and else a sample, which
-    gives the tiles their context. `progress(done, total)` counts tiles.
+    A CRWKV takes a picture of up to `HELD` tiles' area whole, and the tiles of a larger one in step with each other.
+    `progress(done, total)` counts tiles.
     """
     check_tiling(tile, overlap)
     weight, (height, width) = next(net.parameters()), x.shape[-2:]
-    turns = _TURNS if ensemble else _TURNS[:1]
-    contexts: dict[_Turn, InContext] = {}
-    if tile and needs_context(net):
-        held = max(HELD * tile**2, _FEWEST_PIECES * PIECE**2)
-        if height * width <= held:
-            tile = 0
-        else:
-            affordable = min(held, height * width // _SAMPLE_SHARE) // PIECE**2
-            pieces = min(max(_FEWEST_PIECES, affordable), _MOST_PIECES)
-            for turn in turns:
-                contexts[turn] = InContext(net, [take_sample(turn.apply(picture), peak, pieces) for picture in x])
-    done, total = 0, len(spans(height, tile, overlap)) * len(spans(width, tile, overlap))
+    turns, far = _TURNS if ensemble else _TURNS[:1], far_sighted(net)
+    if far and (height * width <= HELD * tile**2 or len(x) == 0):
+        tile = 0
+    work, total = 0, len(spans(height, tile, overlap)) * len(spans(width, tile, overlap))
 
-    def forward(tiles: Tensor, row: slice, columns: list[slice]) -> Tensor:
-        nonlocal done
-        tiles = (tiles.to(weight.device).to(torch.promote_types(weight.dtype, torch.float32)) / peak).to(weight.dtype)
-        down = torch.tensor([[row.start, row.stop]] * len(columns)) / height
-        across = torch.tensor([[column.start, column.stop] for column in columns]) / width
+    def scaled(tiles: Tensor) -> Tensor:
+        return (tiles.to(weight.device).to(torch.promote_types(weight.dtype, torch.float32)) / peak).to(weight.dtype)
 
-        def run(turn: _Turn, turned: Tensor) -> Tensor:
-            return contexts[turn](turned, turn.extents(down, across)) if contexts else net(turned)
+    def advanced(tiles: int, passes: int = 1) -> None:
+        nonlocal work
+        before, work = work // passes, work + tiles
+        if progress and work // passes > before:
+            progress(work // passes, total)
 
-        result = _mean_over(turns, run, tiles).float()
-        done += len(columns)
-        if progress:
-            progress(done, total)
+    def forward(tiles: Tensor, _: slice, columns: list[slice]) -> Tensor:
+        result = _mean_over(turns, net, scaled(tiles)).float()
+        advanced(len(columns))
         return result
 
-    yield from _strips(forward, x, tile, overlap, batch)
+    def in_step(net: CRWKV, x: Tensor) -> Iterator[Tensor]:
+        rows, columns = (spans(size, tile, overlap) for size in x.shape[-2:])
+        result = in_context(
+            net, lambda *at: scaled(x[..., *at]), rows, columns, len(x), lambda passes: advanced(1, passes * len(turns))
+        )
+        return _strips(lambda _, row, alike: result(row, alike[0]).float(), x, tile, overlap, 1)
+
+    if not (far and tile):
+        yield from _strips(forward, x, tile, overlap, batch)
+    elif not ensemble:
+        yield from in_step(far, x)
+    else:  # each turn is a picture of its own
+        mean = x.new_zeros((len(x), far.out_channels, height, width), dtype=torch.float32)
+        for turn in turns:
+            mean, top = turn.apply(mean), 0
+            for strip in in_step(far, turn.apply(x)):
+                mean.narrow(2, top, strip.shape[2]).add_(strip.to(mean), alpha=1 / len(turns))
+                top += strip.shape[2]
+            mean = turn.undo(mean)
+        yield from (strip.to(weight.device) for strip in mean.split(tile, 2))
 
 
 class _Turn(NamedTuple):
@@ -174,20 +181,15 @@ class _Turn(NamedTuple):
         y = y.flip(self.flips) if self.flips else y
         return y.mT if self.transposed else y
 
-    def extents(self, down: Tensor, across: Tensor) -> Tensor:
-        """Where tiles start and end down the turned picture, from where they do down and across the picture."""
-        extents = across if self.transposed else down
-        return 1 - extents.flip(1) if -2 in self.flips else extents
-
 
 _TURNS = [_Turn(transposed, flips) for transposed in (False, True) for flips in ((), (-1,), (-2,), (-1, -2))]
 
 
-def _mean_over(turns: list[_Turn], run: Callable[[_Turn, Tensor], Tensor], x: Tensor) -> Tensor:
-    results = [turn.undo(run(turn, turn.apply(x).contiguous())) for turn in turns]
+def _mean_over(turns: list[_Turn], forward: Forward, x: Tensor) -> Tensor:
+    results = [turn.undo(forward(turn.apply(x).contiguous())) for turn in turns]
     return torch.stack(results).mean(0) if len(results) > 1 else results[0]
 
 
 def self_ensemble(forward: Forward, x: Tensor) -> Tensor:
     """The mean of `forward` over the eight flips and rotations of `x`, each turned back."""
-    return _mean_over(_TURNS, lambda _, turned: forward(turned), x)
+    return _mean_over(_TURNS, forward, x)

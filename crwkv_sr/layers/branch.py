@@ -59,11 +59,17 @@ class Branch(nn.Module):
         """What the operator takes between the norm and the dtype, or None if this form of the branch has none."""
         return None
 
-    def add_to(self, x: Tensor, norm: Norm, scale: Tensor) -> Tensor:
+    def arguments(self, x: Tensor, norm: Norm, scale: Tensor) -> tuple[Any, ...] | None:
+        """All that the operator takes, or None if it cannot stand in for `add_to`."""
         fusable = is_fused() and not is_watched() and is_as_built(norm) and is_as_built(self)
-        if fusable and scale.shape == norm.weight.shape and (operands := self.operands(scale)) is not None:
-            # Under autocast the sum takes the wider type of the scale.
-            start = x if x.dtype == scale.dtype else x.to(torch.promote_types(x.dtype, scale.dtype))
-            if (y := self.operator.fused(start, norm.weight, norm.bias, *operands, precision(x))) is not None:
-                return y
+        if not fusable or scale.shape != norm.weight.shape or (operands := self.operands(scale)) is None:
+            return None
+        # Under autocast the sum takes the wider type of the scale.
+        start = x if x.dtype == scale.dtype else x.to(torch.promote_types(x.dtype, scale.dtype))
+        return start, norm.weight, norm.bias, *operands, precision(x)
+
+    def add_to(self, x: Tensor, norm: Norm, scale: Tensor) -> Tensor:
+        arguments = self.arguments(x, norm, scale)
+        if arguments is not None and (y := self.operator.fused(*arguments)) is not None:
+            return y
         return x + scale * self(norm(x))

@@ -1,5 +1,4 @@
-# Trains the bundled denoise further; check its tiles afterwards with tests/test_context.py.
-# docs/model-card.md describes the data.
+# The last run of the bundled denoise, which it takes as its start. docs/model-card.md describes the data.
 name: denoise
 model_type: RestorationModel
 scale: 1
