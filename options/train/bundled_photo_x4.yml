@@ -10,23 +10,23 @@ datasets:
     name: photos
     type: RestorationDataset
     sources:
-      - {dataroot_gt: datasets/photos/details, weight: 22}
-      - {dataroot_gt: datasets/photos/halved, weight: 20, zoom: 1}
-      - {dataroot_gt: datasets/photos/CID22, weight: 17}
-      - {dataroot_gt: datasets/photos/Sun-Hays80, weight: 13}
-      - {dataroot_gt: datasets/photos/General100, weight: 7}
-      - {dataroot_gt: datasets/photos/DIV2K_x4, weight: 5}
+      - {dataroot_gt: datasets/photos/edges, weight: 35}
+      - {dataroot_gt: datasets/photos/details, weight: 12}
+      - {dataroot_gt: datasets/photos/halved, weight: 14, zoom: 1}
+      - {dataroot_gt: datasets/photos/CID22, weight: 9}
+      - {dataroot_gt: datasets/photos/Sun-Hays80, weight: 9}
+      - {dataroot_gt: datasets/photos/General100, weight: 4}
+      - {dataroot_gt: datasets/photos/DIV2K_x4, weight: 3}
       - {dataroot_gt: datasets/photos/patterns, weight: 4}
       # Soft pictures, which must stay soft.
-      - {dataroot_gt: datasets/photos/CID22, weight: 6, zoom: [1.3, 1.6, 2, 3]}
-      - {dataroot_gt: datasets/photos/details, weight: 6, zoom: [1.3, 1.6, 2, 3]}
+      - {dataroot_gt: datasets/photos/CID22, weight: 5, zoom: [1.3, 1.6, 2, 3]}
+      - {dataroot_gt: datasets/photos/details, weight: 5, zoom: [1.3, 1.6, 2, 3]}
     degradation: photo
     gt_size: 192
     zoom: [1, 1, 1, 0.8, 0.6]
     grey: 0.05
     skip_small: true
     by_area: true
-    shuffle_channels: true
     use_hflip: true
     use_rot: true
     cache_mb: 4000
@@ -47,21 +47,22 @@ path:
   pretrain_network_g: photo-x4
 
 train:
-  total_iter: 3000
+  total_iter: 2500
   warmup_iter: 100
-  optim_g: {type: Muon, lr: 1.2e-3, weight_decay: 0.03}
+  optim_g: {type: Muon, lr: 8.0e-4, weight_decay: 0.03}
   scheduler: {type: HoldDecayLR, hold: 0.2, eta_min: 1.0e-5, shape: linear}
-  pixel_opt: {type: PSNRLoss, loss_weight: 0.005, eps: 3.0e-5} # so that soft pictures count as much as sharp ones
-  fft_opt: {type: FFTLoss, loss_weight: 0.7, norm: ortho}
+  pixel_opt: {type: PSNRLoss, loss_weight: 0.01, toY: true, eps: 3.0e-5} # so that soft pictures count as much as sharp ones
+  fft_opt: {type: FFTLoss, loss_weight: 1.5, norm: ortho} # on RGB, so it alone holds the colours
   grad_clip: 1.0
   ema_decay: 0.998
   cuda_graph: true
 
 val:
-  val_freq: 2000
+  val_freq: 2500
   save_img: false
   metrics:
     psnr: {type: calculate_psnr, crop_border: scale, test_y_channel: true}
+    psnr_rgb: {type: calculate_psnr, crop_border: scale}
 
 logger:
   print_freq: 500

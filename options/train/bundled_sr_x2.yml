@@ -10,23 +10,23 @@ datasets:
     name: photos
     type: RestorationDataset
     sources:
-      - {dataroot_gt: datasets/photos/details, weight: 26}
-      - {dataroot_gt: datasets/photos/halved, weight: 24}
-      - {dataroot_gt: datasets/photos/CID22, weight: 17}
-      - {dataroot_gt: datasets/photos/Sun-Hays80, weight: 13}
-      - {dataroot_gt: datasets/photos/General100, weight: 7}
-      - {dataroot_gt: datasets/photos/DIV2K_x4, weight: 5}
-      - {dataroot_gt: datasets/photos/patterns, weight: 5}
+      - {dataroot_gt: datasets/photos/edges, weight: 52}
+      - {dataroot_gt: datasets/photos/details, weight: 9}
+      - {dataroot_gt: datasets/photos/halved, weight: 10}
+      - {dataroot_gt: datasets/photos/CID22, weight: 6}
+      - {dataroot_gt: datasets/photos/Sun-Hays80, weight: 7}
+      - {dataroot_gt: datasets/photos/General100, weight: 6}
+      - {dataroot_gt: datasets/photos/DIV2K_x4, weight: 3}
+      - {dataroot_gt: datasets/photos/patterns, weight: 7}
     degradation: bicubic
-    gt_size: 80
+    gt_size: 96
     zoom: [1, 1, 1, 0.85, 0.7, 0.55]
     skip_small: true
     by_area: true
-    shuffle_channels: true
     use_hflip: true
     use_rot: true
     cache_mb: 4000
-    batch_size_per_gpu: 8
+    batch_size_per_gpu: 6
     num_worker_per_gpu: 0
   val: {name: held_out, type: RestorationDataset, dataroot_gt: datasets/photos/held_out, degradation: bicubic}
 
@@ -43,21 +43,22 @@ path:
   pretrain_network_g: sr-x2
 
 train:
-  total_iter: 6200
+  total_iter: 4500
   warmup_iter: 100
-  optim_g: {type: Muon, lr: 1.5e-3, weight_decay: 0.03}
+  optim_g: {type: Muon, lr: 1.0e-3, weight_decay: 0.03}
   scheduler: {type: HoldDecayLR, hold: 0.2, eta_min: 1.0e-5, shape: linear}
-  pixel_opt: {type: L1Loss}
-  fft_opt: {type: FFTLoss, loss_weight: 3.0, norm: ortho}
+  pixel_opt: {type: PSNRLoss, loss_weight: 0.01, toY: true, eps: 1.0e-4}
+  fft_opt: {type: FFTLoss, loss_weight: 1.5, norm: ortho} # on RGB, so it alone holds the colours
   grad_clip: 1.0
-  ema_decay: 0.995
+  ema_decay: 0.998
   cuda_graph: true
 
 val:
-  val_freq: 2000
+  val_freq: 2500
   save_img: false
   metrics:
     psnr: {type: calculate_psnr, crop_border: scale, test_y_channel: true}
+    psnr_rgb: {type: calculate_psnr, crop_border: scale}
 
 logger:
   print_freq: 500
