@@ -136,6 +136,11 @@ def test_a_wrapped_network_keeps_its_context():
     assert torch.equal(tiled(torch.nn.DataParallel(net), x, tile=88), tiled(net, x, tile=88))
 
 
+def test_the_wrong_number_of_channels_is_named():
+    with pytest.raises(ValueError, match="3"):
+        tiled(far_sighted(), quarters()[:, :2], tile=88)
+
+
 def test_an_empty_batch_stays_empty():
     assert tiled(far_sighted(), quarters()[:0], tile=88).shape == (0, 3, 240, 288)
 

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from crwkv_sr.archs import CRWKV
+from crwkv_sr.archs.switches import check_images
 from crwkv_sr.inference.deferred import Deferred
 from crwkv_sr.inference.split_block import SplitBlock
 from crwkv_sr.layers import CRM, Block, Stage
@@ -96,6 +97,7 @@ def in_context(
 
     Returns what gives each tile's result, once. `advanced(passes)` is called after each tile of each pass.
     """
+    check_images(read(rows[0], columns[0]), net.in_channels)
     scans: dict[Block, Tensor] = {}
     values = KEPT * count * net.stem.out_channels / (rows[-1].stop * columns[-1].stop)  # for a pixel
     tiles = {}

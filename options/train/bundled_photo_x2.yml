@@ -51,7 +51,7 @@ train:
   warmup_iter: 100
   optim_g: {type: Muon, lr: 8.0e-4, weight_decay: 0.03}
   scheduler: {type: HoldDecayLR, hold: 0.2, eta_min: 1.0e-5, shape: linear}
-  pixel_opt: {type: PSNRLoss, loss_weight: 0.01, toY: true, eps: 3.0e-5} # so that soft pictures count as much as sharp ones
+  pixel_opt: {type: PSNRLoss, loss_weight: 0.01, toY: true, eps: 3.0e-5} # soft pictures count as much as sharp ones
   fft_opt: {type: FFTLoss, loss_weight: 1.5, norm: ortho} # on RGB, so it alone holds the colours
   grad_clip: 1.0
   ema_decay: 0.998
