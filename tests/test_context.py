@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 import skimage.data
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from PIL import Image
 from skimage.metrics import peak_signal_noise_ratio as psnr
 
@@ -11,10 +13,11 @@ import crwkv_sr
 from crwkv_sr import ops
 from crwkv_sr.archs import CRWKV
 from crwkv_sr.data.camera import CameraNoise
+from crwkv_sr.errors import InputError
 from crwkv_sr.inference import context
 from crwkv_sr.inference.deferred import Deferred
 from crwkv_sr.inference.split_block import SplitBlock
-from crwkv_sr.inference.tiling import restored_strips, self_ensemble, tiled
+from crwkv_sr.inference.tiling import HELD, TILE, restored_strips, self_ensemble, spans, tiled
 
 
 @pytest.fixture(autouse=True)
@@ -51,9 +54,10 @@ def test_a_tile_of_clean_gravel_is_not_taken_for_noise():
 
 
 def test_a_noisy_picture_scores_as_it_does_whole():
-    net, clean = crwkv_sr.load("denoise"), gravel_path(1000)
+    net, clean = crwkv_sr.load("denoise"), np.tile(gravel_path(1000), (5, 1, 1))[:1500, :1500]
+    assert clean[..., 0].size > HELD * TILE**2
     noisy = CameraNoise(sigma=10, clean=0, white=0)(clean, np.random.default_rng(0))
-    whole, tiles = (psnr(clean, crwkv_sr.restore(net, noisy, tile=tile)) for tile in (0, 208))
+    whole, tiles = (psnr(clean, crwkv_sr.restore(net, noisy, tile=tile)) for tile in (0, TILE))
     assert tiles == pytest.approx(whole, abs=0.1)
 
 
@@ -102,6 +106,19 @@ def test_every_level_pools_its_scans_at_any_size_and_overlap(size, overlap):
     assert error(tiled(net, x, tile=88, overlap=overlap), whole) < error(blind, whole) / 10
 
 
+@settings(max_examples=200, derandomize=True, deadline=None, database=None)
+@given(st.integers(1, 400), st.integers(0, 40), st.integers(8, 60), st.sampled_from([1, 2, 4, 8]))
+def test_each_token_counts_in_one_tile(size, overlap, step, stride):
+    def tokens(start, stop):
+        return range(start // stride, -(-stop // 8) * 8 // stride)
+
+    counted = []
+    for side in context._sides(spans(size, overlap + step, overlap)):
+        own = tokens(side.span.start, side.span.stop)
+        counted += own[side.counted_in(len(own))]
+    assert counted == list(tokens(0, size))
+
+
 @pytest.mark.parametrize("kept", [0, 240 * 288 // 2])
 def test_maps_too_large_to_keep_are_computed_again(monkeypatch, kept):
     net, x, stems = far_sighted((1, 1, 0, 0)), quarters(), []
@@ -137,7 +154,7 @@ def test_a_wrapped_network_keeps_its_context():
 
 
 def test_the_wrong_number_of_channels_is_named():
-    with pytest.raises(ValueError, match="3"):
+    with pytest.raises(InputError, match=r"\[B, 3, H, W\]"):
         tiled(far_sighted(), quarters()[:, :2], tile=88)
 
 
