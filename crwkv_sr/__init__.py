@@ -8,13 +8,13 @@ from .version import __version__
 
 if TYPE_CHECKING:
     from . import archs, ops
-    from .inference.loading import load
+    from .checkpoints.loading import load
     from .inference.restoring import restore
 
 __all__ = ["__version__", "archs", "load", "ops", "restore"]
 
 # Imported on first use, because the networks must import with torch alone and `restore` needs NumPy.
-_FUNCTIONS = {"load": ".inference.loading", "restore": ".inference.restoring"}
+_FUNCTIONS = {"load": ".checkpoints.loading", "restore": ".inference.restoring"}
 
 
 def __getattr__(name: str) -> Any:

@@ -12,11 +12,11 @@ import torch
 from basicsr.utils.matlab_functions import imresize
 
 from crwkv_sr.atomic import replacing
+from crwkv_sr.checkpoints.loading import load
 from crwkv_sr.data import RestorationDataset, pixels
 from crwkv_sr.data.layouts import Layout
 from crwkv_sr.data.prepare import prepare
 from crwkv_sr.images import read_image
-from crwkv_sr.inference.loading import load
 from crwkv_sr.training.loop import train
 from crwkv_sr.training.options import read_options
 from crwkv_sr.training.scoring import test

@@ -10,7 +10,7 @@ import skimage.data
 from skimage.metrics import peak_signal_noise_ratio as psnr
 
 import crwkv_sr
-from crwkv_sr.inference.loading import BUNDLED, locate
+from crwkv_sr.checkpoints.loading import BUNDLED, locate
 
 PAGE = (Path(__file__).parents[1] / "docs/benchmarks.md").read_text(encoding="utf-8")
 ROWS = re.findall(r"(?m)^\| `(\w+)`(?: on `(\w+)`)? \| `([\w-]+)` \|[^|]+\| \*\*([\d.]+) / ([\d.]+)\*\*", PAGE)

@@ -5,8 +5,8 @@ import yaml
 
 from crwkv_sr import ops
 from crwkv_sr.archs import CRWKV, OmniRWKVSR
+from crwkv_sr.checkpoints.loading import load
 from crwkv_sr.cli import main
-from crwkv_sr.inference.loading import load
 from crwkv_sr.ops import reference
 
 onnx = pytest.importorskip("onnx")

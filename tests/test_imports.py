@@ -16,7 +16,9 @@ LEVELS = [
     {"ops"},
     {"layers"},
     {"archs"},
+    {"checkpoints"},
     {"images", "inference", "export"},
+    {"files"},
     {"data", "losses", "metrics"},
     {"models"},
     {"registration", "repairs"},
@@ -48,10 +50,10 @@ def test_imports_run_one_way():
     assert [(str(path), name) for path, part, name in inner if level(name.split(".")[1]) > level(part)] == []
 
 
-def test_nothing_up_to_inference_imports_basicsr():
+def test_nothing_up_to_files_imports_basicsr():
     users = {part for _, part, name in imports() if name.partition(".")[0] == "basicsr"}
     assert "models" in users
-    assert [part for part in users if level(part) <= level("inference")] == []
+    assert [part for part in users if level(part) <= level("files")] == []
 
 
 def run_without(packages, script, folder):
@@ -77,13 +79,13 @@ for net in CRWKV(dim=16, num_blocks=(1, 1, 1, 1), num_refinement_blocks=0), Omni
 
 
 def test_importing_and_restoring_do_not_wait_for_the_schema(tmp_path):
-    script = "import crwkv_sr.cli, crwkv_sr.inference.batch; crwkv_sr.cli.build_parser(); crwkv_sr.load('sr-x2')"
+    script = "import crwkv_sr.cli, crwkv_sr.files.batch; crwkv_sr.cli.build_parser(); crwkv_sr.load('sr-x2')"
     assert run_without("pydantic", script, tmp_path).stderr == ""
 
 
 def test_without_basicsr_the_command_line_loads_and_says_what_needs_it(tmp_path):
     script = """
-import crwkv_sr.bench.check, crwkv_sr.bench.runner, crwkv_sr.inference.batch
+import crwkv_sr.bench.check, crwkv_sr.bench.runner, crwkv_sr.files.batch
 from crwkv_sr.cli import main
 print(main(["train", "-opt", "omnirwkvsr_small"]), main(["demo"]))
 """

@@ -20,7 +20,8 @@ import crwkv_sr
 from crwkv_sr import images
 from crwkv_sr.archs import OmniRWKVSR
 from crwkv_sr.cli import main
-from crwkv_sr.inference import batch, pipeline, task
+from crwkv_sr.files import batch, task
+from crwkv_sr.inference import pipeline
 
 
 @pytest.fixture(autouse=True)

@@ -21,8 +21,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     import yaml
 
+    from crwkv_sr.checkpoints.loading import load, locate
     from crwkv_sr.export.writing import export, network_g
-    from crwkv_sr.inference.loading import load, locate
 
     target = args.output.resolve()
     if target.is_dir():

@@ -52,13 +52,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from crwkv_sr.checkpoints.loading import choose_device
+    from crwkv_sr.files.batch import restore_files
+    from crwkv_sr.files.planning import plan
+    from crwkv_sr.files.task import Output
     from crwkv_sr.images.formats import by_suffix
     from crwkv_sr.inference import tiling
-    from crwkv_sr.inference.batch import restore_files
-    from crwkv_sr.inference.loading import choose_device
-    from crwkv_sr.inference.planning import plan
     from crwkv_sr.inference.recipe import Recipe, Settings
-    from crwkv_sr.inference.task import Output
     from crwkv_sr.memory import keep_freed_memory
 
     tile = tiling.TILE if args.tile is None else args.tile

@@ -9,8 +9,8 @@ from typing import get_args
 import torch
 
 from crwkv_sr.archs import CRWKV, OmniRWKVSR
+from crwkv_sr.checkpoints.loading import load
 from crwkv_sr.errors import InputError
-from crwkv_sr.inference.loading import load
 from crwkv_sr.inference.precision import Precision
 from crwkv_sr.inference.tiling import OVERLAP, TILE, check_tiling
 

@@ -10,13 +10,13 @@ from PIL import Image
 from torch import Tensor
 
 from crwkv_sr import images
+from crwkv_sr.checkpoints.loading import choose_device
 from crwkv_sr.errors import InputError
 from crwkv_sr.images import colour, exif, pillow
 from crwkv_sr.images.decoding import check_unit_range, upright
 from crwkv_sr.images.encoding import as_pillow, turned_upright
 from crwkv_sr.images.picture import Metadata
 from crwkv_sr.inference import pipeline
-from crwkv_sr.inference.loading import choose_device
 from crwkv_sr.inference.precision import Precision
 from crwkv_sr.inference.recipe import Model, Network, Recipe, Settings
 from crwkv_sr.inference.tiling import OVERLAP, TILE

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from ..checkpoints.loading import read_normalisation
 from ..config import Options
 from ..errors import InputError
-from ..inference.loading import read_normalisation
 
 Normalisation = dict[str, list[float]] | None
 

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from ..archs import from_state
+from ..checkpoints.foreign import rebuild
+from ..checkpoints.loading import read_state
 from ..config import Options
 from ..config.messages import blamed_on
 from ..errors import InputError
-from ..inference.foreign import rebuild
-from ..inference.loading import read_state
 from ..layers import Block
 from .checkpoints import logger
 from .evaluation import check_fit

@@ -12,10 +12,10 @@ from basicsr.utils.dist_util import master_only
 from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
+from ..checkpoints.loading import read_state
 from ..config import Options
 from ..config.messages import blamed_on
 from ..errors import InputError
-from ..inference.loading import read_state
 from . import checkpoints
 from .checkpoints import logger
 from .normalisation import check_normalisation, normalisation

@@ -12,10 +12,10 @@ from torch import nn
 from .. import tables
 from ..bench.networks import Images, measure_network
 from ..bench.rows import Figures, Settings
+from ..checkpoints.foreign import architecture
+from ..checkpoints.loading import choose_device
 from ..config import Options
 from ..errors import InputError
-from ..inference.foreign import architecture
-from ..inference.loading import choose_device
 from . import subjects
 from .counting import CONVENTION, Counts, count
 

@@ -7,10 +7,10 @@ from contextlib import contextmanager, suppress
 import torch
 from torch import nn
 
+from ..checkpoints.foreign import architecture, rebuild, short_names
+from ..checkpoints.loading import read_normalisation, read_state
 from ..config import Options
 from ..errors import InputError, out_of_memory
-from ..inference.foreign import architecture, rebuild, short_names
-from ..inference.loading import read_normalisation, read_state
 
 Model = str | os.PathLike[str] | nn.Module
 Models = Model | Iterable[str | os.PathLike[str]] | Mapping[str, Model]

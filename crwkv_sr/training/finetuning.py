@@ -11,6 +11,7 @@ import torch
 import yaml
 
 from ..atomic import replacing
+from ..checkpoints import loading
 from ..config import Options, schema
 from ..config.checking import checked
 from ..data import RestorationDataset, locate
@@ -19,7 +20,6 @@ from ..data.source import GT, LQ
 from ..data.stores import open_store
 from ..errors import InputError
 from ..export.writing import export
-from ..inference import loading
 from ..models.evaluation import beats, evaluate, finite_mean
 from .finetuning_plan import plan, surveyed
 from .loop import train

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
+from ..checkpoints.loading import read_state
 from ..config import Options
 from ..errors import InputError
-from ..inference.loading import read_state
 from ..models.checkpoints import logger, read_training_state
 from .processes import from_first
 

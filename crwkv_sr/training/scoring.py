@@ -11,10 +11,10 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from .. import tables
+from ..checkpoints.foreign import Foreign, architecture, short_names
+from ..checkpoints.loading import locate
 from ..config import Options
 from ..errors import InputError
-from ..inference.foreign import Foreign, architecture, short_names
-from ..inference.loading import locate
 from ..metrics import enlarge
 from ..models.checkpoints import logger
 from ..models.evaluation import Method, Scores, compare, mean_scores

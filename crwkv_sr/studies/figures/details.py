@@ -13,10 +13,10 @@ from matplotlib.patches import Rectangle
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ...checkpoints.loading import choose_device
 from ...config import Options
 from ...data.pairing import pair_names, size_fault
 from ...errors import InputError
-from ...inference.loading import choose_device
 from ...inference.tiling import tiled
 from ...metrics import enlarge, luma
 from .. import subjects

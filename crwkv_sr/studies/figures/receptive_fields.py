@@ -7,9 +7,9 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor, nn
 
+from ...checkpoints.loading import choose_device
 from ...config import Options
 from ...errors import InputError
-from ...inference.loading import choose_device
 from .. import subjects
 from .drawing import Images, files, label, middles, square_side, styled
 

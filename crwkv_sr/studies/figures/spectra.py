@@ -10,9 +10,9 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 from torch import Tensor, nn
 
+from ...checkpoints.loading import choose_device
 from ...config import Options
 from ...errors import InputError
-from ...inference.loading import choose_device
 from ...layers import Block
 from .. import subjects
 from ..tracing import Call, traced

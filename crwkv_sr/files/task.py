@@ -9,13 +9,13 @@ import numpy as np
 from crwkv_sr import images
 from crwkv_sr.atomic import replacing
 from crwkv_sr.errors import InputError
+from crwkv_sr.files.planning import Job
+from crwkv_sr.files.record import Record
 from crwkv_sr.images import encoding
 from crwkv_sr.images.decoding import upright
 from crwkv_sr.images.pixels import with_depth
 from crwkv_sr.inference.levels import find_levels
-from crwkv_sr.inference.planning import Job
 from crwkv_sr.inference.recipe import Recipe
-from crwkv_sr.inference.record import Record
 from crwkv_sr.inference.resampling import resized
 
 

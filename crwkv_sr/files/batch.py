@@ -18,10 +18,10 @@ import torch
 from tqdm import tqdm
 
 from crwkv_sr.errors import InputError, out_of_memory
+from crwkv_sr.files.planning import Job, Plan, folded
+from crwkv_sr.files.task import Output, Task
 from crwkv_sr.inference import pipeline
-from crwkv_sr.inference.planning import Job, Plan, folded
 from crwkv_sr.inference.recipe import Recipe
-from crwkv_sr.inference.task import Output, Task
 
 # Files are taken up in lots, which end at either limit. Within a lot, pictures of one size run together.
 _LOT_FILES, _LOT_PIXELS = 128, 2**21
