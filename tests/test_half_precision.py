@@ -11,6 +11,7 @@ import crwkv_sr
 from crwkv_sr import ops
 from crwkv_sr.checkpoints.loading import BUNDLED
 from crwkv_sr.layers import FrequencyMix, spatial_mix
+from crwkv_sr.layers.branch import add_branch
 from crwkv_sr.ops.reference import relative_error
 
 pytestmark = [
@@ -66,9 +67,9 @@ def test_the_spectrum_of_a_large_flat_map_stays_in_float16s_range(route, convert
     norm.weight *= 500  # the spectrum of a map 500 times as wide and high
     branch.filter.weight /= 500
     assert norm(x).max() * 128 > torch.finfo(torch.float16).max
-    expected, stored = branch.add_to(x, norm, scale), torch.float16 if converted else torch.float32
+    expected, stored = add_branch(x, norm, branch, scale), torch.float16 if converted else torch.float32
     with route(), torch.autocast("cpu", torch.float16, enabled=not converted):
-        found = branch.to(stored).add_to(x.to(stored), norm.to(stored), scale.to(stored))
+        found = add_branch(x.to(stored), norm.to(stored), branch.to(stored), scale.to(stored))
     assert relative_error(found, expected) < 5e-3
 
 

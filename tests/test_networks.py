@@ -4,11 +4,14 @@ from functools import partial
 
 import pytest
 import torch
+from networks import operators_called
+from torch import nn
 from torch.nn import functional as F
 
+from crwkv_sr import ops
 from crwkv_sr.archs import CRWKV, OmniRWKVSR, from_state
 from crwkv_sr.errors import InputError
-from crwkv_sr.layers import OmniShift, TokenShift
+from crwkv_sr.layers import ChannelMix, OmniShift, TokenShift
 
 crwkv = partial(CRWKV, dim=16, num_blocks=(1, 1, 0, 1), num_refinement_blocks=1, hidden_ratio=1)
 omni = partial(OmniRWKVSR, upscale=2, embed_dim=16, depths=(1, 2))
@@ -145,3 +148,33 @@ def test_the_folded_kernel_is_the_sum_of_the_six_terms(dilation):
     ]
     terms = [x, *convolved, TokenShift(dim=8, pattern="quad")(x)]
     torch.testing.assert_close(shift(x), sum(a * term for a, term in zip(shift.weights, terms, strict=True)))
+
+
+@pytest.mark.parametrize("build", [crwkv, omni])
+@pytest.mark.parametrize("half", ["spatial_mix", "channel_mix"])
+def test_any_module_can_be_either_half_of_a_block(build, half):
+    variant = type(
+        "Variant", (build.func,), {half: lambda _, dim, depth: nn.Sequential(nn.Linear(dim, dim), nn.Dropout())}
+    )
+
+    def gradients(checkpointing):
+        torch.manual_seed(0)
+        net = variant(**build.keywords, gradient_checkpointing=checkpointing)
+        assert any(isinstance(module, nn.Dropout) for module in net.modules())
+        return torch.autograd.grad(net(torch.rand(1, 3, 9, 10)).square().mean(), list(net.parameters()))
+
+    torch.testing.assert_close(gradients(True), gradients(False))
+
+
+@pytest.mark.parametrize("method", ["forward", "__call__"])
+@pytest.mark.parametrize("where", ["subclass", "class"])
+def test_a_kernel_stands_in_only_for_the_forward_that_it_was_written_for(monkeypatch, method, where):
+    net, image, written = omni(depths=(1,), residual_scale=1), torch.rand(1, 3, 8, 8), getattr(ChannelMix, method)
+    subclass = net.groups[0][0].channel.__class__ = type("Mix", (ChannelMix,), {"__module__": ChannelMix.__module__})
+    assert ("channel_mix", "numba") in operators_called(lambda: net(image))
+    before = net(image)
+    monkeypatch.setattr(subclass if where == "subclass" else ChannelMix, method, lambda self, x: -written(self, x))
+    with ops.plain():
+        expected = net(image)
+    assert (expected - before).abs().max() > 1e-3
+    torch.testing.assert_close(net(image), expected)

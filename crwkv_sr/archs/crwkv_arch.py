@@ -55,15 +55,14 @@ class CRWKV(nn.Module):
         if dim * hidden_ratio < 1 or dim * hidden_ratio % 1:
             raise InputError(f"hidden_ratio must make a whole number of channels from dim {dim}, not be {hidden_ratio}")
         self.in_channels, self.out_channels = inp_channels, out_channels
+        self._shift, self._shift_in, self._hidden_ratio = shift, shift_in, hidden_ratio
         self.switches = Switches(shift=(shift, "cts"))
 
         def block(width: int, depth: Depth, use_fmix: bool) -> Block:
-            crm_shift, cmix_shift = (
-                TokenShift(dim=width, pattern=shift) if shift_in in (part, "both") else None for part in ("crm", "cmix")
+            spatial = FrequencyMix(dim=width) if use_fmix else self.spatial_mix(width, depth)
+            return Block(
+                dim=width, spatial=spatial, channel=self.channel_mix(width, depth), residual_scale=residual_scale
             )
-            spatial = FrequencyMix(dim=width) if use_fmix else CRM(dim=width, shift=crm_shift, depth=depth)
-            channel = ChannelMix(dim=width, hidden=round(width * hidden_ratio), shift=cmix_shift, depth=depth)
-            return Block(dim=width, spatial=spatial, channel=channel, residual_scale=residual_scale)
 
         def stage(width: int, count: int, fmix_count: int) -> Stage:
             blocks = (block(width, Depth(i, count), i < fmix_count) for i in range(count))
@@ -81,6 +80,19 @@ class CRWKV(nn.Module):
         self.refinement = stage(2 * dim, num_refinement_blocks, 0)
         self.head = Conv(2 * dim, out_channels)
         self.head.shrink(head_scale)
+
+    def spatial_mix(self, dim: int, depth: Depth) -> nn.Module:
+        """Builds the first half of a block without FMix. A subclass may give any module that keeps [B, H, W, dim]."""
+        return CRM(dim=dim, shift=self._new_shift(dim, "crm"), depth=depth)
+
+    def channel_mix(self, dim: int, depth: Depth) -> nn.Module:
+        """Builds the second half of every block, likewise."""
+        return ChannelMix(
+            dim=dim, hidden=round(dim * self._hidden_ratio), shift=self._new_shift(dim, "cmix"), depth=depth
+        )
+
+    def _new_shift(self, dim: int, part: str) -> TokenShift | None:
+        return TokenShift(dim=dim, pattern=self._shift) if self._shift_in in (part, "both") else None
 
     def forward(self, image: Tensor) -> Tensor:
         check_images(image, self.in_channels)

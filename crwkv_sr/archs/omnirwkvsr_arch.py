@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from ..config.types import Count, Size, check_arguments
 from ..errors import InputError
 from ..layers import MLP, VRSM, Block, ChannelMix, Conv, Depth, OmniShift, Stage, TokenShift
-from ..layers.resampling import enlarge
+from ..layers.resampling import add_conv, enlarge
 from .switches import Switches, check_images
 
 _VARIANCE_FLOOR = 1e-4  # keeps a flat image's rounding noise from being blown up to unit spread
@@ -56,23 +56,14 @@ class OmniRWKVSR(nn.Module):
             raise InputError(f"embed_dim {dim} must be a multiple of head_size {head_size}")
         self.upscale, self.bicubic_base = upscale, bicubic_base
         self.in_channels = self.out_channels = in_chans
+        self._head_size, self._scans, self._bidirectional = head_size, scans, bool(bidirectional)
+        self._shift, self._dilation, self._hidden, self._is_mlp = shift, dilation, hidden, channel_mix == "mlp"
         self.switches = Switches(
             bidirectional=(bool(bidirectional), False), dilation=(dilation, 1), bicubic_base=(bool(bicubic_base), False)
         )
 
-        def new_shift() -> OmniShift | TokenShift:
-            if shift == "quad":
-                return TokenShift(dim=dim, pattern=shift)
-            return OmniShift(dim=dim, pattern=shift, dilation=dilation)
-
         def block(depth: Depth) -> Block:
-            shifts = [new_shift() for _ in range(scans)]
-            spatial = VRSM(dim=dim, head_size=head_size, shifts=shifts, bidirectional=bool(bidirectional), depth=depth)
-            channel = (
-                ChannelMix(dim=dim, hidden=hidden, shift=new_shift(), depth=depth)
-                if channel_mix == "vrcm"
-                else MLP(dim=dim, hidden=hidden)
-            )
+            spatial, channel = self.spatial_mix(dim, depth), self.channel_mix(dim, depth)
             return Block(dim=dim, spatial=spatial, channel=channel, residual_scale=residual_scale)
 
         self.stem = Conv(in_chans, dim)
@@ -85,14 +76,30 @@ class OmniRWKVSR(nn.Module):
         self.head = Conv(dim, in_chans * upscale**2)
         self.head.shrink(head_scale)
 
+    def spatial_mix(self, dim: int, depth: Depth) -> nn.Module:
+        """Builds the first half of a block. A subclass may give any module that keeps [B, H, W, dim]."""
+        shifts = [self._new_shift(dim) for _ in range(self._scans)]
+        return VRSM(dim=dim, head_size=self._head_size, shifts=shifts, bidirectional=self._bidirectional, depth=depth)
+
+    def channel_mix(self, dim: int, depth: Depth) -> nn.Module:
+        """Builds the second half, likewise."""
+        if self._is_mlp:
+            return MLP(dim=dim, hidden=self._hidden)
+        return ChannelMix(dim=dim, hidden=self._hidden, shift=self._new_shift(dim), depth=depth)
+
+    def _new_shift(self, dim: int) -> OmniShift | TokenShift:
+        if self._shift == "quad":
+            return TokenShift(dim=dim, pattern=self._shift)
+        return OmniShift(dim=dim, pattern=self._shift, dilation=self._dilation)
+
     def forward(self, image: Tensor) -> Tensor:
         check_images(image, self.in_channels)
         mean = image.mean((2, 3), keepdim=True)
         spread = torch.sqrt((image - mean).square().mean((1, 2, 3), keepdim=True) + _VARIANCE_FLOOR)
         x = shallow = self.stem(((image - mean) / spread).permute(0, 2, 3, 1))
         for group, conv in zip(self.groups, self.group_convs, strict=True):
-            x = conv.add_to(x, group(x))  # type: ignore[operator]
-        detail = self.head(self.body_conv.add_to(shallow, x))
+            x = add_conv(x, conv, group(x))
+        detail = self.head(add_conv(shallow, self.body_conv, x))
         if self.bicubic_base:
             return enlarge(detail, image, spread, self.upscale)
         return (mean + spread * F.pixel_shuffle(detail.permute(0, 3, 1, 2), self.upscale)).contiguous()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from crwkv_sr.layers import CRM, Block
+from crwkv_sr.layers.branch import add_branch
 from crwkv_sr.layers.elementwise import gate, mix
 from crwkv_sr.ops import bi_wkv
 from crwkv_sr.ops.backends import precision
@@ -47,7 +48,7 @@ class SplitBlock:
         else:
             r = crm.receptance(self._mixed(x, slice(2, 3))[0])
             x = x + block.scale1 * crm.output(gate(r, scanned[:, :, None].to(r.dtype)))
-        return block.channel.add_to(x, block.norm2, block.scale2)
+        return add_branch(x, block.norm2, block.channel, block.scale2)
 
     def _mixed(self, x: Tensor, rows: slice) -> list[Tensor]:
         normed, crm = self._block.norm1(x), self._crm

@@ -6,13 +6,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from .branch import Branch, Norm
+from .branch import Norm, add_branch, as_written, is_as_built
 
 
+@as_written
 class Block(nn.Module):
-    """z = x + γ1 ⊙ spatial(LN x), then y = z + γ2 ⊙ channel(LN z)."""
+    """z = x + γ1 ⊙ spatial(LN x), then y = z + γ2 ⊙ channel(LN z). Each half is any module that keeps [B, H, W, C]."""
 
-    def __init__(self, *, dim: int, spatial: Branch, channel: Branch, residual_scale: float) -> None:
+    def __init__(self, *, dim: int, spatial: nn.Module, channel: nn.Module, residual_scale: float) -> None:
         super().__init__()
         self.norm1 = Norm(dim)
         self.spatial = spatial
@@ -22,8 +23,8 @@ class Block(nn.Module):
         self.scale2 = nn.Parameter(torch.full((dim,), float(residual_scale)))
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.spatial.add_to(x, self.norm1, self.scale1)
-        return self.channel.add_to(x, self.norm2, self.scale2)
+        x = add_branch(x, self.norm1, self.spatial, self.scale1)
+        return add_branch(x, self.norm2, self.channel, self.scale2)
 
 
 class Stage(nn.ModuleList):
@@ -36,5 +37,8 @@ class Stage(nn.ModuleList):
     def forward(self, x: Tensor) -> Tensor:
         recompute = self.gradient_checkpointing and torch.is_grad_enabled()
         for block in self:
-            x = checkpoint(block, x, use_reentrant=False, preserve_rng_state=False) if recompute else block(x)
+            if recompute:  # our layers draw no random numbers, but another's dropout must draw the same ones again
+                x = checkpoint(block, x, use_reentrant=False, preserve_rng_state=not is_as_built(block))
+            else:
+                x = block(x)
         return x

@@ -1,6 +1,7 @@
 """What the two halves of a block have in common: a norm, a residual sum, and an operator that does it all at once."""
 
-from typing import Any
+from inspect import isfunction
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +12,17 @@ from ..ops import fused
 from ..ops.backends import is_fused, precision
 from ..ops.operator import Operator
 
+_Layer = TypeVar("_Layer", bound=type[nn.Module])
 
+
+def as_written(layer: _Layer) -> _Layer:
+    """Note a layer's methods as those for which the kernels were written. Overriding any of them is then an edit."""
+    methods = tuple((name, value) for name, value in vars(layer).items() if isfunction(value) and name != "__init__")
+    layer._written = (*methods, ("__call__", layer.__call__))  # type: ignore[attr-defined]
+    return layer
+
+
+@as_written
 class Norm(nn.LayerNorm):
     """LayerNorm over the channels of a map, which may be in a wider type than the weights."""
 
@@ -35,23 +46,32 @@ def is_watched() -> bool:
     )
 
 
+def is_intercepted(module: nn.Module) -> bool:
+    """Whether calling a module does more than its class's `forward`."""
+    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    return bool(hooks) or "forward" in module.__dict__
+
+
 def is_as_built(module: nn.Module) -> bool:
     """Whether reading a module's weights is the same as calling it, which a hook, an adapter or an edit ends."""
-    if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+    if is_intercepted(module):
         return False
-    if "forward" in module.__dict__:
-        return False
-    if type(module) is nn.Linear:  # a quantised weight is a subclass, and computes in its own way
+    kind = type(module)
+    if kind is nn.Linear:  # a quantised weight is a subclass, and computes in its own way
         return module.bias is None and type(module.weight) in (nn.Parameter, Tensor)
-    if type(module) is Norm:
-        return module.is_standard()
-    if type(module) not in (nn.ModuleList, nn.ParameterList) and not module.__module__.startswith("crwkv_sr.layers."):
-        return False
+    if kind is not nn.ModuleList and kind is not nn.ParameterList:
+        if not hasattr(kind, "_written"):
+            return False
+        for name, method in kind._written:
+            if getattr(kind, name) is not method or name in module.__dict__:
+                return False
+        if isinstance(module, Norm):
+            return module.is_standard() and not module._modules
     return all(part is None or is_as_built(part) for part in module._modules.values())
 
 
 class Branch(nn.Module):
-    """A residual branch. `forward` is its one definition, and `operator` computes `add_to` from its `operands`."""
+    """A residual branch. `forward` is its one definition, and `operator` computes `add_branch` from `operands`."""
 
     operator: Operator
 
@@ -59,17 +79,24 @@ class Branch(nn.Module):
         """What the operator takes between the norm and the dtype, or None if this form of the branch has none."""
         return None
 
-    def arguments(self, x: Tensor, norm: Norm, scale: Tensor) -> tuple[Any, ...] | None:
-        """All that the operator takes, or None if it cannot stand in for `add_to`."""
-        fusable = is_fused() and not is_watched() and is_as_built(norm) and is_as_built(self)
-        if not fusable or scale.shape != norm.weight.shape or (operands := self.operands(scale)) is None:
+    def arguments(self, x: Tensor, norm: nn.Module, scale: Tensor) -> tuple[Any, ...] | None:
+        """All that the operator takes, or None if it cannot stand in for `add_branch`."""
+        if not (is_fused() and not is_watched() and isinstance(norm, Norm) and is_as_built(norm) and is_as_built(self)):
+            return None
+        if scale.shape != norm.weight.shape or (operands := self.operands(scale)) is None:
             return None
         # Under autocast the sum takes the wider type of the scale.
         start = x if x.dtype == scale.dtype else x.to(torch.promote_types(x.dtype, scale.dtype))
         return start, norm.weight, norm.bias, *operands, precision(x)
 
-    def add_to(self, x: Tensor, norm: Norm, scale: Tensor) -> Tensor:
-        arguments = self.arguments(x, norm, scale)
-        if arguments is not None and (y := self.operator.fused(*arguments)) is not None:
-            return y
-        return x + scale * self(norm(x))
+    def fused(self, *arguments: Any) -> Tensor | None:
+        """`add_branch` by kernels, from `arguments`, if any apply."""
+        return self.operator.fused(*arguments)
+
+
+def add_branch(x: Tensor, norm: nn.Module, branch: nn.Module, scale: Tensor) -> Tensor:
+    """x + scale ⊙ branch(norm(x)), for any module from [B, H, W, C] to the same."""
+    arguments = branch.arguments(x, norm, scale) if isinstance(branch, Branch) else None
+    if arguments is not None and (y := branch.fused(*arguments)) is not None:  # type: ignore[operator]
+        return y
+    return x + scale * branch(norm(x))

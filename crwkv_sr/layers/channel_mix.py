@@ -7,12 +7,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..ops import fused
-from .branch import Branch
+from .branch import Branch, as_written
 from .elementwise import gate, mix
 from .shifts import Shift
 from .start_values import Depth
 
 
+@as_written
 class ChannelMix(Branch):
     """σ(W_r x_r) ⊙ W_v relu(W_k x_k)², with x_p = μ_p ⊙ x + (1 - μ_p) ⊙ shift(x).
 
@@ -42,6 +43,7 @@ class ChannelMix(Branch):
         return scale, self.shift.kernel(), self.mix, *weights, self.shift.one_hot
 
 
+@as_written
 class MLP(Branch):
     """W_v GELU(W_k x), which OmniRWKVSR's ablation puts in VRCM's place."""
 

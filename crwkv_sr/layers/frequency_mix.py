@@ -9,7 +9,7 @@ from torch.overrides import wrap_torch_function
 
 from ..ops import fused
 from ..ops.backends import precision
-from .branch import Branch, Norm
+from .branch import Branch, Norm, as_written
 
 _FLOAT16_ROOM = 256  # the largest coefficient that the filter is given in float16
 
@@ -29,6 +29,7 @@ def image(parts: Tensor, width: int) -> Tensor:
     return torch.fft.irfft(torch.complex(columns.real, columns.imag * mirrored), n=width, dim=2, norm="ortho")
 
 
+@as_written
 class FrequencyMix(Branch):
     """LN(GELU(x) ⊙ F⁻¹ LeakyReLU(W_f [Re Fx ; Im Fx])), with F the orthonormal real 2-D FFT."""
 

@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 from ..ops import fused
 from ..ops.backends import precision
-from .branch import is_as_built, is_watched
+from .branch import is_intercepted, is_watched
 
 
 class Conv(nn.Conv2d):
@@ -22,11 +22,6 @@ class Conv(nn.Conv2d):
                 return y
         return super().forward(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1).to(x.dtype).contiguous()
 
-    def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
-        """residual + conv(x), in the convolution's memory if nobody else has seen that."""
-        y = self(x)
-        return y + residual if y.requires_grad or is_watched() or not is_as_built(self) else y.add_(residual)
-
     @torch.no_grad()
     def shrink(self, factor: float) -> None:
         """Scale the start values."""
@@ -36,7 +31,15 @@ class Conv(nn.Conv2d):
     def _is_standard(self) -> bool:
         reach = self.weight.shape[-1] // 2
         settings = self.stride, self.dilation, self.padding, self.groups, self.padding_mode
-        return settings == ((1, 1), (1, 1), (reach, reach), 1, "zeros") and type(self.weight) in (nn.Parameter, Tensor)
+        is_plain = type(self.weight) in (nn.Parameter, Tensor) and type(self)._conv_forward is nn.Conv2d._conv_forward
+        return is_plain and settings == ((1, 1), (1, 1), (reach, reach), 1, "zeros")
+
+
+def add_conv(residual: Tensor, conv: nn.Module, x: Tensor) -> Tensor:
+    """residual + conv(x), in the convolution's memory if nobody else has seen that."""
+    y = conv(x)
+    is_seen = type(conv) is not Conv or is_intercepted(conv) or is_watched() or y.requires_grad
+    return y + residual if is_seen else y.add_(residual)
 
 
 def unshuffle(x: Tensor) -> Tensor:

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from ..ops import bi_wkv, fused, wkv6
-from .branch import Branch, Norm
+from .branch import Branch, Norm, as_written
 from .elementwise import gate, mix
 from .shifts import Shift
 from .start_values import Depth, zigzag
 
 
+@as_written
 class CRM(Branch):
     """CRWKV's W_o [σ(W_r x_r) ⊙ bi_wkv(w/T, u/T, W_k x_k, W_v x_v)], with x_p = μ_p ⊙ x + (1 - μ_p) ⊙ shift(x)."""
 
@@ -47,6 +48,7 @@ class CRM(Branch):
         return scale, self.shift.kernel(), *own, self.shift.one_hot
 
 
+@as_written
 class Scan(nn.Module):
     """What each scan of VRSM has to itself. It gives the inputs x + s ⊙ (μ_p + α ⊙ s + β), with s = shift(x)."""
 
@@ -71,6 +73,7 @@ class Scan(nn.Module):
         return self.shift.kernel(), self.mix, torch.stack([self.alpha, self.beta, self.decay]), self.bonus
 
 
+@as_written
 class VRSM(Branch):
     """OmniRWKVSR's (γ1 ⊙ x + LN(γ2 ⊙ o_1 + γ3 ⊙ o_2)) ⊙ σ(γ4 ⊙ g_1 + γ5 ⊙ g_2).
 
