@@ -1,5 +1,8 @@
-"""The losses that BasicSR lacks."""
+"""The losses that BasicSR lacks, and a critic."""
 
-from crwkv_sr.losses.restoration_loss import FFTLoss, PSNRLoss
+from .perceptual import FeatureCritic, FeatureLoss, GridLoss, ToneLoss
+from .restoration_loss import FFTLoss, PSNRLoss
 
-__all__ = ["FFTLoss", "PSNRLoss"]
+LOSSES = (FFTLoss, PSNRLoss, FeatureLoss, GridLoss, ToneLoss)
+
+__all__ = ["LOSSES", "FFTLoss", "FeatureCritic", "FeatureLoss", "GridLoss", "PSNRLoss", "ToneLoss"]

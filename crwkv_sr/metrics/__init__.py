@@ -1,6 +1,9 @@
-"""The metric that BasicSR lacks, and faster forms of the steps that scoring spends its time on."""
+"""The metrics that BasicSR lacks, and faster forms of the steps that scoring spends its time on."""
 
-from crwkv_sr.metrics.planes import enlarge, luma
-from crwkv_sr.metrics.ssim import calculate_ssim_2d, calculate_ssim_3d
+from .perceptual import calculate_dists, calculate_lpips
+from .planes import enlarge, luma
+from .ssim import calculate_ssim_2d, calculate_ssim_3d
 
-__all__ = ["calculate_ssim_2d", "calculate_ssim_3d", "enlarge", "luma"]
+METRICS = (calculate_ssim_3d, calculate_lpips, calculate_dists)
+
+__all__ = ["METRICS", "calculate_dists", "calculate_lpips", "calculate_ssim_2d", "calculate_ssim_3d", "enlarge", "luma"]

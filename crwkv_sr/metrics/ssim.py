@@ -15,7 +15,7 @@ _STRIP = 64  # rows at a time, which stay in the cache
 
 def calculate_ssim_2d(img: np.ndarray, img2: np.ndarray, crop_border: int = 0, input_order: str = "HWC") -> float:
     """BasicSR's `calculate_ssim`, by separable filters: each channel alone, over the windows inside the image."""
-    x, y = _cropped(img, img2, crop_border, input_order)
+    x, y = cropped(img, img2, crop_border, input_order)
     return _mean_ssim(x, y, None)
 
 
@@ -25,13 +25,14 @@ def calculate_ssim_3d(img: np.ndarray, img2: np.ndarray, crop_border: int = 0, i
     This is what MATLAB's `ssim` gives for a colour image, and what papers on real noise report.
     """
     border = (_REACH, _REACH), (_REACH, _REACH), (0, 0)
-    x, y = (np.pad(image, border, "edge") for image in _cropped(img, img2, crop_border, input_order))
+    x, y = (np.pad(image, border, "edge") for image in cropped(img, img2, crop_border, input_order))
     return _mean_ssim(x, y, cv2.filter2D(np.eye(x.shape[2]), -1, _WINDOW, borderType=cv2.BORDER_REPLICATE))
 
 
-def _cropped(img: np.ndarray, img2: np.ndarray, border: int, order: str) -> list[np.ndarray]:
+def cropped(img: np.ndarray, img2: np.ndarray, border: int, order: str) -> list[np.ndarray]:
+    """Both images as [H, W, C], less their border."""
     if img.shape != img2.shape:
-        raise InputError(f"SSIM: the images differ in shape, {img.shape} and {img2.shape}")
+        raise InputError(f"the images differ in shape, {img.shape} and {img2.shape}")
     if order not in ("HWC", "CHW"):
         raise InputError(f"input_order: expected HWC or CHW, not {order!r}")
     inside = slice(border, -border or None)
