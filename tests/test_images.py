@@ -13,6 +13,7 @@ from PIL import Image, ImageOps, PngImagePlugin
 
 from crwkv_sr import images
 from crwkv_sr.errors import InputError
+from crwkv_sr.images.encoding import encode
 
 RGBA = np.random.default_rng(0).integers(0, 256, (40, 56, 4), dtype=np.uint8)
 DEEP = np.random.default_rng(1).integers(0, 65536, (40, 56, 4), dtype=np.uint16)
@@ -27,6 +28,12 @@ def saved(image, kind, **options):
 def tiff(pixels, **options):
     file = io.BytesIO()
     tifffile.imwrite(file, pixels, **options)
+    return file.getvalue()
+
+
+def npy(array):
+    file = io.BytesIO()
+    np.save(file, array)
     return file.getvalue()
 
 
@@ -77,6 +84,36 @@ def test_channels_and_depth_are_kept(channels):
             assert_decodes_to(tiff(pixels.squeeze(), **layout, **options), pixels)
         if channels > 1:
             assert_decodes_to(tiff(pixels.transpose(2, 0, 1), planarconfig="separate", **layout), pixels)
+
+
+@pytest.mark.parametrize("dtype", ["u1", ">u2", "i2", "i4", "f4", "f8"])
+@pytest.mark.parametrize("count", [2, 3, 4, 8])
+def test_every_band_is_read_and_written_back_in_its_layout(dtype, count):
+    pixels = np.dstack([DEEP, DEEP[::-1]])[..., :count].astype(dtype)
+    planes, tags = pixels.transpose(2, 0, 1), {"photometric": "minisblack", "extratags": [(42113, "s", 0, "-99")]}
+    for data, stored, read in [
+        (tiff(pixels, planarconfig="contig", **tags), pixels, tifffile.imread),
+        (tiff(planes, planarconfig="separate", **tags), planes, tifffile.imread),
+        (npy(pixels), pixels, np.load),
+        (npy(planes), planes, np.load),
+    ]:
+        picture = images.open_picture(data, "x")
+        header, meta, found = picture.header, picture.metadata, images.upright(picture)
+        np.testing.assert_array_equal(found, pixels.astype(dtype.lstrip(">")), strict=True)
+        assert (header.channels, header.alpha, header.signed) == (count, False, "i" in dtype)
+        written, lost = encode(found, header.format, meta)
+        assert np.array_equal(read(io.BytesIO(written)), stored) and not lost
+        assert images.open_picture(written, "x").metadata.nodata == (None if read is np.load else -99)
+        if count != 3 or "i" in dtype:
+            with pytest.raises(InputError, match="PNG cannot hold its"):
+                encode(found, "PNG", meta)
+
+
+def test_a_fourth_sample_is_alpha_unless_the_file_says_otherwise():
+    for role, alpha in ("unassalpha", True), ("unspecified", False):
+        picture = images.open_picture(tiff(DEEP, photometric="rgb", extrasamples=[role]), "x")
+        again = images.open_picture(encode(picture.load(), "TIFF", picture.metadata)[0], "x")
+        assert picture.header.alpha == again.header.alpha == alpha and np.array_equal(again.load(), DEEP)
 
 
 def test_palettes_and_bilevel_images_are_expanded():
@@ -133,8 +170,10 @@ def test_unsupported_files_are_refused_with_the_cause():
     for cause, data in [
         ("values run from 0 to 255", tiff(RGBA[..., :3].astype(np.float32), photometric="rgb")),
         ("NaN", tiff(np.full((4, 4), np.nan, np.float32))),
-        ("signed", tiff(DEEP[..., 0].astype(np.int16))),
-        ("3 bands", tiff(DEEP[..., :3], photometric="minisblack", planarconfig="contig")),
+        ("infinity", tiff(np.full((4, 4), np.inf, np.float32))),
+        ("64-bit samples", tiff(DEEP[..., 0].astype(np.complex64))),
+        ("holds object", npy(np.empty((4, 4), object))),
+        ("of shape .2, 2, 2, 2.", npy(np.zeros((2, 2, 2, 2)))),
         ("CIELAB", tiff(RGBA[..., :3], photometric="cielab")),
         ("is a GIF file", saved(photo, "GIF")),
         ("this kind of JPEG", bytes(imagecodecs.jpeg8_encode(DEEP[..., 0] >> 4, bitspersample=12))),

@@ -67,7 +67,7 @@ def test_bad_files_are_named_and_the_rest_go_on(capsys):
         os.truncate(f"in/{name}", os.path.getsize(f"in/{name}") * 3 // 4)
     for name in ("pages.tif", "animated.png", "animated.webp"):
         save(f"in/{name}", save_all=True, append_images=[Image.new("RGB", (12, 10))])
-    Image.new("I", (8, 8)).save("in/signed.tif")
+    Image.new("LAB", (8, 8)).save("in/lab.tif")
     for name in ("empty.png", "phone.HEIC", "only-raw.nef"):
         Path("in", name).touch()
     bad = set(contents("in")) - {"z.png"} | {"gone.png", "loop.png"}

@@ -9,7 +9,7 @@ import re
 from collections import Counter
 from pathlib import Path
 
-_FORMATS = ("png", "jpg", "jpeg", "webp", "tif", "tiff", "bmp", "heic", "heif", "avif")
+_FORMATS = ("png", "jpg", "jpeg", "webp", "tif", "tiff", "bmp", "heic", "heif", "avif", "npy")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -39,10 +39,10 @@ def open_picture(data: bytes, name: str) -> Picture:
             raise InputError(f"damaged, or not a {formats.IN_WORDS} image")
         picture = formats.codec(kind).read(data)
         header = picture.header
-        if min(header.width, header.height) < 1:
+        if min(header.width, header.height, header.channels) < 1:
             raise OSError("it has no pixels")
-        if header.width * header.height > MAX_PIXELS:
-            size = f"{header.width} x {header.height}"
+        if header.width * header.height * max(header.channels / 4, 1) > MAX_PIXELS:
+            size = f"{header.width} x {header.height}" + f" x {header.channels}" * (header.channels > 4)
             raise InputError(f"{size} pixels is over the limit of {MAX_PIXELS // 10**6} megapixels")
 
     def load() -> np.ndarray:
@@ -53,7 +53,7 @@ def open_picture(data: bytes, name: str) -> Picture:
 
 
 def upright(picture: Picture) -> np.ndarray:
-    """Return the upright pixels, as float32 if the file has floating point."""
+    """Return the upright pixels, with the values that the file stores."""
     return orient(picture.load(), picture.metadata.orientation)
 
 
@@ -69,9 +69,11 @@ def decode(data: bytes, name: str) -> np.ndarray:
 
 def check_unit_range(pixels: np.ndarray) -> None:
     """Refuse floating point that clipping to 0..1 would ruin. Noise and highlights may overshoot."""
+    if not np.isfinite(pixels).all():
+        raise InputError("holds NaN or infinity, which only TIFF and .npy can hold")
     if np.count_nonzero((pixels < -0.25) | (pixels > 1.25)) > pixels.size / 100:
         span = f"{pixels.min():g} to {pixels.max():g}"
-        raise InputError(f"its floating-point values run from {span}; outside 0..1, only a TIFF result can hold them")
+        raise InputError(f"its floating-point values run from {span}; outside 0..1, only TIFF and .npy can hold them")
 
 
 def read_image(path: str | os.PathLike[str]) -> np.ndarray:
@@ -88,7 +90,7 @@ def probe(data: bytes, name: str) -> Header:
 def verify(data: bytes, name: str) -> None:
     """Refuse a damaged image at the least cost: a PNG by its checksums, any other by decoding it."""
     if probe(data, name).format != "PNG":
-        decode(data, name)
+        open_picture(data, name).load()
         return
     with _naming(name):
         formats.codec("PNG").verify(data)

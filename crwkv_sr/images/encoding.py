@@ -23,11 +23,15 @@ def check_fits(kind: str, height: int, width: int, pixel_bytes: int) -> None:
 
 def check_holds(kind: str, pixels: np.ndarray, meta: Metadata) -> None:
     """Refuse a picture that would look wrong in this format."""
+    takes_any = FORMATS[kind].bits == 64
+    if not takes_any and (pixels.dtype.kind == "i" or (meta.bands and pixels.shape[2] not in (1, 3))):
+        what = "signed values" if pixels.dtype.kind == "i" else f"{pixels.shape[2]} bands"
+        raise InputError(f"{kind} cannot hold its {what}; use --format tif or npy")
     if kind == "JPEG" and pixels.shape[2] % 2 == 0 and pixels[..., -1].min() < peak(pixels):
         raise InputError("JPEG cannot hold its transparency; choose another --format")
     if colour.is_hdr(meta) and not FORMATS[kind].hdr:
         raise InputError(f"is an HDR picture, which would look washed out as {kind}; use --format heic, avif or png")
-    if pixels.dtype.kind == "f" and kind != "TIFF":
+    if pixels.dtype.kind == "f" and not takes_any:
         check_unit_range(pixels)
 
 
@@ -50,6 +54,7 @@ def encode(pixels: np.ndarray, kind: str, meta: Metadata, quality: int | None = 
     """The file, stored the way round that `meta.orientation` says, and the names of all that it could not take."""
     check_holds(kind, pixels, meta)
     lost = [extra.label for extra in meta.extras if extra.format != kind] + xmp.attachments(meta.xmp or b"")
+    lost += ["the no-data value"] * (meta.nodata is not None and kind != "TIFF")
     bits = min(8 * pixels.itemsize, FORMATS[kind].bits)
     if kind == "AVIF" and not colour.is_hdr(meta) and (meta.exif or meta.xmp or meta.icc):
         bits = 8  # no library at hand writes both more bits and metadata
@@ -58,7 +63,7 @@ def encode(pixels: np.ndarray, kind: str, meta: Metadata, quality: int | None = 
         pixels = with_depth(pixels, bits)
     if kind == "JPEG" and pixels.shape[2] % 2 == 0:
         pixels = pixels[..., :-1]
-    meta = turned_upright(meta) if kind in ("BMP", "AVIF") else replace(meta, dpi=_resolution(meta))
+    meta = turned_upright(meta) if kind in ("BMP", "AVIF", "NPY") else replace(meta, dpi=_resolution(meta))
     pixels = as_stored(pixels, meta.orientation)
     meta, cut = _fitted(meta, kind, pixels)
     try:
@@ -85,8 +90,8 @@ def _fitted(meta: Metadata, kind: str, pixels: np.ndarray) -> tuple[Metadata, li
     if not (kind == "PNG" or (meta.cicp and (kind == "HEIC" or deep_avif))):  # those state colour as the source did
         meta = _with_profile(meta, channels <= 2 and not grey_as_rgb)
     cannot = [] if kind in ("JPEG", "TIFF", "HEIC") else ["iptc"]
-    if kind == "BMP" or deep_avif:
-        cannot += ["exif", "xmp", "icc"] + ["dpi"] * deep_avif
+    if kind in ("BMP", "NPY") or deep_avif:
+        cannot += ["exif", "xmp", "icc"] + ["dpi"] * (kind != "BMP")
     else:
         meta = _described(meta, kind, height, width)
     if grey_as_rgb and meta.icc and colour.is_grey(meta.icc):

@@ -18,7 +18,9 @@ class Header:
     height: int
     width: int
     channels: int
-    bits: int  # 8, 16, or 32 for floating point
+    bits: int  # 8 or 16; 32 or 64 for floating point, or for int32
+    signed: bool = False  # int16 or int32
+    alpha: bool = False  # whether the last channel is transparency
 
 
 class Extra(NamedTuple):
@@ -45,6 +47,8 @@ class Metadata:
     cicp: tuple[int, int] | None = None  # primaries and transfer curve, as numbered in ITU-T H.273
     lossy: bool = False
     bits: int = 10  # in which HEIC and AVIF store 16-bit pixels
+    bands: bool = False  # whether every channel is a measurement, so that none is alpha
+    nodata: float | None = None  # the value that marks missing data
     extras: tuple[Extra, ...] = ()
 
     def contents(self, kind: str) -> list[Any]:
@@ -62,8 +66,15 @@ class Picture:
 
     @classmethod
     def of(
-        cls, kind: str, shape: tuple[int, int, int], bits: int, metadata: Metadata, load: Callable[[], np.ndarray]
+        cls,
+        kind: str,
+        shape: tuple[int, int, int],
+        bits: int,
+        metadata: Metadata,
+        load: Callable[[], np.ndarray],
+        signed: bool = False,
     ) -> "Picture":
         """`shape` is that of the pixels as stored."""
         height, width = shape[1::-1] if metadata.orientation >= 5 else shape[:2]
-        return cls(Header(kind, height, width, shape[2], bits), metadata, load)
+        alpha = shape[2] % 2 == 0 and not metadata.bands
+        return cls(Header(kind, height, width, shape[2], bits, signed, alpha), metadata, load)

@@ -34,6 +34,12 @@ def with_depth(pixels: np.ndarray, bits: int, white: float | None = None) -> np.
     return result
 
 
+def working_type(stored: np.dtype) -> np.dtype:
+    """The narrowest of the types that are restored which holds the values of `stored`."""
+    types = ("f4", "f8") if stored.kind == "f" else ("u1", "u2", "i2", "i4", "f8")
+    return np.dtype(next((name for name in types if np.can_cast(stored, name)), "f8"))
+
+
 def unpremultiply(pixels: np.ndarray) -> np.ndarray:
     """Divide the colours by their alpha, in place."""
     for row in pixels:

@@ -3,6 +3,7 @@
 import io
 import math
 import struct
+from dataclasses import replace
 from itertools import chain, islice, pairwise
 from typing import Any
 
@@ -15,7 +16,7 @@ from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC
 from crwkv_sr.errors import InputError
 from crwkv_sr.images import colour, damage, exif, pillow
 from crwkv_sr.images.picture import PHOTOSHOP, SEVERAL_PICTURES, Extra, Metadata, Picture
-from crwkv_sr.images.pixels import as_stored, peak, unpremultiply, with_depth
+from crwkv_sr.images.pixels import as_stored, peak, unpremultiply, with_depth, working_type
 
 _COLOURS = {
     PHOTOMETRIC.MINISWHITE: 1,
@@ -26,9 +27,10 @@ _COLOURS = {
     PHOTOMETRIC.SEPARATED: 4,
 }
 _PRIVATE = 32768  # the tags from here on are not the standard's
-_UNDERSTOOD = (Tag.InterColorProfile, Tag.IPTCNAA)
+_NODATA = 42113  # GDAL's
+_UNDERSTOOD = (Tag.InterColorProfile, Tag.IPTCNAA, _NODATA)
 _LEFT_OUT = {
-    "GeoTIFF tags": (33550, 33922, 34264, 34735, 42112, 42113, 50844),
+    "GeoTIFF tags": (33550, 33922, 34264, 34735, 42112, 50844),
     PHOTOSHOP: (34377,),
     "Photoshop layers": (37724,),
     "content credentials": (52545,),
@@ -43,19 +45,23 @@ def read(data: bytes) -> Picture:
     kind, colours = page.photometric, _COLOURS[page.photometric]
     spare = page.samplesperpixel - colours
     # Some writers do not declare their fourth sample; one declared as unspecified is a saved selection or a band.
-    roles = [*page.extrasamples, EXTRASAMPLE.UNASSALPHA][:spare]
+    roles = [*page.extrasamples, *[EXTRASAMPLE.UNASSALPHA] * (spare == 1), *[EXTRASAMPLE.UNSPECIFIED] * spare][:spare]
     alpha = next((index for index, role in enumerate(roles) if role != EXTRASAMPLE.UNSPECIFIED), None)
-    if colours == 1 and spare > 1 and alpha is None:
-        raise InputError(
-            f"has {page.samplesperpixel} bands, and does not say that they are RGB; save it as grey or RGB"
-        )
+    bands = kind in (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.RGB) and spare > (alpha is not None)
+    if bands:
+        colours, spare, alpha = page.samplesperpixel, 0, None
     labels = [label for label, codes in _LEFT_OUT.items() if any(code in page.tags for code in codes)]
     known = {*_UNDERSTOOD, *exif.DESCRIPTIVE, *chain(*_LEFT_OUT.values())}
     labels += ["a program's own TIFF tags"] * any(tag.code >= _PRIVATE and tag.code not in known for tag in page.tags)
     labels += ["a smaller picture in the file"] * has_unmarked
     extras = [*map(Extra, labels), *[Extra("further channels")] * (spare > (alpha is not None))]
-    meta = _metadata(data, page, extras)
-    bits = 32 if page.sampleformat == 3 else 8 if page.bitspersample <= 8 else 16
+    if bands:
+        layout = {"photometric": kind, "extrasamples": roles, "planarconfig": page.planarconfig}
+        extras += [Extra("", "TIFF", layout, colour=True), *[Extra("transparency mask")] * (mask is not None)]
+        mask = None
+    meta = replace(_metadata(data, page, extras), bands=bands)
+    dtype = working_type(page.dtype)
+    bits, signed = 8 * dtype.itemsize, dtype.kind == "i"
 
     def load() -> np.ndarray:
         _check_whole(data, page)
@@ -65,10 +71,11 @@ def read(data: bytes) -> Picture:
             with pillow.own_limits():  # tifffile leaves these unconverted; Pillow gives them upright
                 return as_stored(pillow.to_array(TiffImageFile(io.BytesIO(data))), meta.orientation)
         samples = _samples(page)
-        pixels = _to_depth(samples[..., [*range(colours), colours + alpha]] if alpha else samples, page, bits)
+        pixels = (samples[..., [*range(colours), colours + alpha]] if alpha else samples).astype(dtype, copy=False)
+        pixels = with_depth(pixels, bits, 2**page.bitspersample - 1) if dtype.kind == "u" else pixels
         pixels = pixels[..., : colours + (alpha is not None)]
         if kind == PHOTOMETRIC.MINISWHITE:
-            pixels[..., 0] = peak(pixels) - pixels[..., 0]
+            pixels[..., 0] = ~pixels[..., 0] if signed else peak(pixels) - pixels[..., 0]
         elif kind == PHOTOMETRIC.PALETTE:
             pixels = np.dstack([_palette(page, bits)[samples[..., 0]], pixels[..., 1:]])
         if alpha is not None and roles[alpha] == EXTRASAMPLE.ASSOCALPHA:
@@ -79,8 +86,9 @@ def read(data: bytes) -> Picture:
             pixels = np.dstack([pixels, ((_samples(mask) > 0) * peak(pixels)).astype(pixels.dtype)])
         return pixels
 
-    channels = (1 if colours == 1 and kind != PHOTOMETRIC.PALETTE else 3) + (alpha is not None or mask is not None)
-    return Picture.of("TIFF", (page.imagelength, page.imagewidth, channels), bits, meta, load)
+    colours_shown = 3 if kind in (PHOTOMETRIC.PALETTE, PHOTOMETRIC.SEPARATED) else colours
+    channels = colours_shown + (alpha is not None or mask is not None)
+    return Picture.of("TIFF", (page.imagelength, page.imagewidth, channels), bits, meta, load, signed)
 
 
 def _main_page(file: tifffile.TiffFile) -> tuple[Any, Any, bool]:
@@ -110,9 +118,8 @@ def _check_supported(page: Any) -> None:
     if page.samplesperpixel < colours or page.tags.valueof("InkSet", 1) != 1:
         name = getattr(page.photometric, "name", "such")
         raise InputError(f"{name} pixels are not supported; save it as grey, RGB or CMYK")
-    if page.sampleformat != 3 and (page.sampleformat != 1 or np.max(page.bitspersample) > 16):
-        kind = {1: "integer", 2: "signed"}.get(page.sampleformat, "complex")
-        raise InputError(f"{page.bitspersample}-bit {kind} samples are not supported; save it with 8 or 16 bits")
+    if page.sampleformat not in (1, 2, 3) or page.dtype is None:
+        raise InputError(f"such {page.bitspersample}-bit samples are not supported; save it with 8 or 16 bits")
     if isinstance(page.bitspersample, tuple):
         raise InputError("channels of different depths are not supported; save it with 8 or 16 bits")
     if page.compression not in tifffile.TIFF.DECOMPRESSORS:
@@ -145,15 +152,6 @@ def _samples(page: Any) -> np.ndarray:
     return samples.astype(np.uint8) if samples.dtype == bool else samples
 
 
-def _to_depth(samples: np.ndarray, page: Any, bits: int) -> np.ndarray:
-    if bits < 32:
-        return with_depth(samples, bits, 2**page.bitspersample - 1)
-    samples = samples.astype(np.float32, copy=False)
-    if not np.isfinite(samples).all():
-        raise InputError("holds NaN or infinity; fill those pixels first")
-    return samples
-
-
 def _palette(page: Any, bits: int) -> np.ndarray:
     table = page.colormap.T
     # The standard says 16 bits; writers also use 8, in either byte.
@@ -170,28 +168,38 @@ def _metadata(data: bytes, page: Any, extras: list[Extra]) -> Metadata:
         xmp=xmp,
         iptc=iptc,
         icc=None if cmyk else page.iccprofile,
+        nodata=float(page.tags.valueof(_NODATA).replace(",", ".")) if _NODATA in page.tags else None,
         extras=(*extras, *[colour.CMYK] * cmyk),
     )
 
 
+def _page(pixels: np.ndarray, meta: Metadata) -> dict[str, Any]:
+    """tifffile's arguments for one page."""
+    channels = pixels.shape[2]
+    colours = 3 if channels == 3 or (channels == 4 and not meta.bands) else 1
+    layout = {
+        "photometric": "rgb" if colours == 3 else "minisblack",
+        "extrasamples": ["unspecified" if meta.bands else "unassalpha"] * (channels - colours),
+        "planarconfig": "contig" if channels > 1 else None,
+    }
+    layout = next(iter(meta.contents("TIFF")), layout)
+    planar = layout["planarconfig"] == tifffile.PLANARCONFIG.SEPARATE
+    return layout | {
+        "data": pixels[..., 0] if channels == 1 else np.moveaxis(pixels, 2, 0) if planar else pixels,
+        "compression": "zlib",
+        "compressionargs": {"level": 3},
+        "predictor": True,
+        "iccprofile": meta.icc,
+        "extratags": [] if meta.nodata is None else [(_NODATA, "s", 0, f"{meta.nodata:.17g}")],
+        "metadata": None,
+        "software": False,
+    }
+
+
 def write(pixels: np.ndarray, meta: Metadata, quality: None) -> bytes:
     """tifffile writes no EXIF. An EXIF block is a TIFF file without pixels, so tifffile's file is put behind it."""
-    block, channels, file = meta.exif if exif.is_block(meta.exif) else exif.EMPTY, pixels.shape[2], io.BytesIO()
-    tifffile.imwrite(
-        file,
-        pixels if channels > 1 else pixels[..., 0],
-        byteorder=exif.byte_order(block),
-        bigtiff=False,
-        photometric="rgb" if channels >= 3 else "minisblack",
-        planarconfig="contig" if channels > 1 else None,
-        extrasamples=None if channels % 2 else ["unassalpha"],
-        compression="zlib",
-        compressionargs={"level": 3},
-        predictor=True,
-        iccprofile=meta.icc,
-        metadata=None,
-        software=False,
-    )
+    block, file = meta.exif if exif.is_block(meta.exif) else exif.EMPTY, io.BytesIO()
+    tifffile.imwrite(file, byteorder=exif.byte_order(block), bigtiff=False, **_page(pixels, meta))
     bare = file.getvalue()
     fields = {tag: field for tag, field in exif.read_directory(bare).items() if tag not in exif.RESOLUTION}
     starts = fields[Tag.StripOffsets].value
