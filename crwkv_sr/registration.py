@@ -121,13 +121,14 @@ def _register() -> None:
     _add(registry.ARCH_REGISTRY, CRWKV, OmniRWKVSR)
 
     from .data import RestorationDataset, open_lmdb
-    from .losses import FFTLoss, PSNRLoss
-    from .metrics import calculate_ssim_3d
+    from .losses import LOSSES, FeatureCritic
+    from .metrics import METRICS
     from .models import RestorationModel
 
     _add(registry.DATASET_REGISTRY, RestorationDataset)
-    _add(registry.LOSS_REGISTRY, FFTLoss, PSNRLoss)
-    _add(registry.METRIC_REGISTRY, calculate_ssim_3d)
+    _add(registry.ARCH_REGISTRY, FeatureCritic)
+    _add(registry.LOSS_REGISTRY, *LOSSES)
+    _add(registry.METRIC_REGISTRY, *METRICS)
     _add(registry.MODEL_REGISTRY, RestorationModel)
     repairs.share_lmdb_handles(open_lmdb)
 
