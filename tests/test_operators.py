@@ -29,6 +29,7 @@ SIZES = [
     {**sizes_at(16), "B": 1, "H": 17, "W": 5, "D": 64, "K": 13},
 ]
 each_operator = pytest.mark.parametrize("name", OPERATORS)
+each_differentiable = pytest.mark.parametrize("name", [name for name in FUSED if OPERATORS[name].differentiable])
 each_fused = pytest.mark.parametrize("name", FUSED)
 CPU_ONLY = {"conv", "join", "enlarge"}
 each_on_triton = pytest.mark.parametrize("name", [name for name in FUSED if name not in CPU_ONLY])
@@ -52,8 +53,8 @@ def arguments(name, backend="numba", sizes=SMALL, dtype=torch.float32):
     torch.manual_seed(0)
     case = trial(name, backend, sizes, dtype)
     given = case.operator.example({**MAP, **sizes}, *case.flags).arguments
-    tensors = [x.detach().to(case.device, kind).requires_grad_() for x, kind in zip(given, case.dtypes, strict=False)]
-    return tensors, [*given[len(tensors) :], backend]
+    tensors = [x.detach().to(case.device, kind) for x, kind in zip(given, case.dtypes, strict=False)]
+    return [x.requires_grad_(case.gradients) for x in tensors], [*given[len(tensors) :], backend]
 
 
 @each_backend
@@ -146,9 +147,11 @@ def test_fakes_match_the_kernels(name, backend):
 
     def results(tensors):
         with torch.no_grad():
-            y, *kept = operator.keeping(*tensors, *options)
-            gradients = operator.backward(tensors, kept, torch.ones_like(y), [True] * len(tensors), *options)
-        found = [y, *kept, *gradients]
+            if operator.differentiable:
+                y, *kept = found = operator.keeping(*tensors, *options)
+                found += operator.backward(tensors, kept, torch.ones_like(y), [True] * len(tensors), *options)
+            else:
+                found = [operator.forward(*tensors, *options)]
         return found, [(x.shape, x.dtype, x.is_contiguous()) for x in found]
 
     real, described = results(tensors)
@@ -198,7 +201,7 @@ def test_heads_that_do_not_fill_the_width_are_refused():
         fused.vrsm.forward(*tensors, *options)
 
 
-@each_fused
+@each_differentiable
 def test_a_second_backward_pass_adds_the_same_gradients(name):
     """Parameters' gradients are views of one tensor, and kernels work in place: neither may show."""
     tensors, options = arguments(name, sizes=SIZES[1])

@@ -1,5 +1,6 @@
 """A Triton kernel's first use: it is compared with its definition, and gives way if it is wrong or cannot be built."""
 
+import ast
 import sys
 import warnings
 from contextlib import nullcontext
@@ -13,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from crwkv_sr import ops
 from crwkv_sr.layers.branch import Norm
-from crwkv_sr.ops import operator, trial
+from crwkv_sr.ops import operator, registered, trial
 
 pytestmark = needs_triton
 DEVICE = DEVICES[-1]
@@ -24,7 +25,7 @@ KERNELS = "crwkv_sr.kernels.gpu.layer_norm"
 def first_use():
     def forget():
         operator._verdict.cache_clear()
-        operator._kernels.cache_clear()
+        registered._kernels.cache_clear()
         trial._causes_told.clear()
         torch.compiler.reset()
 
@@ -57,7 +58,15 @@ def spoil(monkeypatch, name, change, module=KERNELS):
 
 
 def no_compiler(_):
-    raise RuntimeError("a long story\nFailed to find C compiler")
+    raise RuntimeError("Failed to find\nC compiler")
+
+
+def not_compiled(_):
+    """As Triton reports a fault in a function that a kernel calls."""
+    from triton.compiler.errors import CompilationError
+
+    source, node = "dot(a, b)", ast.parse("dot(a, b)").body[0]
+    raise CompilationError(source, node) from CompilationError(source, node, "'str' object has no attribute 'type'")
 
 
 def on_the_second_tile(y):
@@ -87,6 +96,7 @@ FAULTS = {
     "none": (lambda y: y, None),
     "wrong": (lambda y: 1.01 * y, "(layer_norm differs from its definition)"),
     "not built": (no_compiler, "(RuntimeError: Failed to find C compiler)"),
+    "not compiled": (not_compiled, "(CompilationError: 'str' object has no attribute 'type')"),
 }
 
 

@@ -12,7 +12,7 @@ from crwkv_sr.bench.operators import Scan
 from crwkv_sr.ops import reference
 from crwkv_sr.ops.operator import OPERATORS, Operator
 from crwkv_sr.ops.signature import Sizes
-from crwkv_sr.ops.trial import Trial
+from crwkv_sr.ops.trial import Trial, root_cause
 
 SAMPLED_POSITIONS = 8  # the definition costs T for each output token, so long inputs are compared at a few
 DTYPES = torch.float32, torch.bfloat16, torch.float16
@@ -94,7 +94,8 @@ def operator_trial(
     kinds = [signature.options[i - signature.count].split()[0] for i in signature.flags]
     maps = torch.float32 if "ScalarType" in kinds else dtype
     dtypes = [maps if i in signature.maps else torch.float32 for i in range(signature.count)]
-    return Trial(operator, backend, device, sizes, dtypes, [switch if kind == "bool" else dtype for kind in kinds])
+    flags = [switch if kind == "bool" else dtype for kind in kinds]
+    return Trial(operator, backend, device, sizes, dtypes, flags, operator.differentiable)
 
 
 def _rows(device: torch.device, backend: str, quick: bool) -> Iterator[Row]:
@@ -133,7 +134,7 @@ def check(devices: list[torch.device], quick: bool = False) -> bool:
                     within = all(error <= limit for error, limit in zip(found, tolerances, strict=True))
                     cells = [f"{error:.1e}" for error in found] + ["ok" if within else "FAILED"]
                 except Exception as error:  # a kernel that does not compile or launch here is what the user must see
-                    cells = ["", "", f"FAILED: {type(error).__name__}: {error}"]
+                    cells = ["", "", f"FAILED: {root_cause(error)}"]
                 verdicts.append(cells[-1] == "ok")
                 show(LINE.format(str(device), backend, name, *cells))
     show(f"{sum(verdicts)} of {len(verdicts)} trials within tolerance")

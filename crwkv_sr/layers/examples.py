@@ -9,8 +9,8 @@ from torch.nn import functional as F
 
 from ..ops import fused
 from ..ops.operator import Operator
+from ..ops.registered import Example, MakeExample
 from ..ops.signature import Sizes
-from ..ops.trial import Example, MakeExample
 from .branch import Branch, Norm
 from .channel_mix import ChannelMix
 from .frequency_mix import FrequencyMix

@@ -117,10 +117,11 @@ class OmniShift(nn.Module):
 
     def kernel(self) -> Tensor:
         """All terms as one depthwise kernel [C, K, K]. Never cached: EMA changes weights behind a module's back."""
+        kernels = [self.kernels[i] for i in range(len(self.kernels))]  # torch 2.11's compiler cannot unpack them
         six_plain_terms = len(self.weights) == 6 and self.dilation == 1
-        if six_plain_terms and (kernel := fused.fold.fused(self.fixed, *self.kernels, self.weights)) is not None:
+        if six_plain_terms and (kernel := fused.fold.fused(self.fixed, *kernels, self.weights)) is not None:
             return kernel
-        return fold([self.fixed[0], *map(self._dilated, self.kernels), *self.fixed[1:]], self.weights)
+        return fold([self.fixed[0], *map(self._dilated, kernels), *self.fixed[1:]], self.weights)
 
     def _dilated(self, kernel: Tensor) -> Tensor:
         if self.dilation == 1:

@@ -11,8 +11,8 @@ from . import portable
 from .backends import is_plain, require_backend
 from .checks import check_tensor
 from .operator import Operator
+from .registered import Example
 from .signature import Sizes
-from .trial import Example
 
 _bi_wkv = Operator("bi_wkv", "w:C u:C k:BTC v:BTC", like="v")
 _wkv6 = Operator("wkv6", "r:BTGN k:BTGN v:BTGN w:BTGN u:GN", "bool bidirectional, SymInt width", like="v")

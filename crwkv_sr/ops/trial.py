@@ -3,24 +3,21 @@
 Every Triton kernel goes through this before its first use on a card, and `crwkv-sr bench --check` prints the same.
 """
 
-from __future__ import annotations
-
+import textwrap
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .reference import relative_error
+from .registered import Example, Registered
 from .signature import Sizes
-
-if TYPE_CHECKING:
-    from .operator import Operator
 
 MAP = {"B": 2, "H": 7, "W": 11, "T": 77}  # several tiles and chunks, none of which divides it
 # Of the result and of each gradient, as relative L2 errors. Rounding may tip a ReLU, which gradients show; a
@@ -28,18 +25,6 @@ MAP = {"B": 2, "H": 7, "W": 11, "T": 77}  # several tiles and chunks, none of wh
 _TOLERANCES = {torch.float32: (1e-4, 1e-2), torch.float16: (1e-2, 5e-2), torch.bfloat16: (4e-2, 1.5e-1)}
 _one_at_a_time = threading.Lock()
 _causes_told: set[str] = set()
-
-
-@dataclass(frozen=True)
-class Example:
-    """An operator's arguments and the result of its definition, all computed from `leaves` in float64 on the CPU."""
-
-    leaves: Sequence[Tensor]
-    arguments: Sequence[Any]
-    result: Tensor
-
-
-MakeExample = Callable[..., Example]  # from the sizes, and the operator's flags
 
 
 class Postponed(Exception):
@@ -50,9 +35,17 @@ def allows_tf32() -> bool:
     return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
+def root_cause(error: BaseException) -> str:
+    """In one line. Triton wraps an error once for each function that it passes, and only quotes the source there."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    message = getattr(error, "error_message", None) or str(error)
+    return f"{type(error).__name__}: {textwrap.shorten(message, 300)}".removesuffix(": ")
+
+
 @dataclass(frozen=True)
 class Trial:
-    operator: Operator
+    operator: Registered
     backend: str
     device: torch.device
     sizes: Sizes  # of the parameters
@@ -91,7 +84,7 @@ class Trial:
         except (torch.OutOfMemoryError, Postponed):
             raise
         except Exception as error:  # no Triton, no C compiler, a card that is too old, or a fault in the compiler
-            cause = ": ".join([type(error).__name__, *str(error).strip().splitlines()[-1:]])
+            cause = root_cause(error)
         if cause not in _causes_told:
             _causes_told.add(cause)
             message = (

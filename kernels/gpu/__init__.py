@@ -1,1 +1,1 @@
-"""Triton kernels: a module for each operator, under the contract of `crwkv_sr.ops.operator.Kernels`."""
+"""Triton kernels: a module for each operator, under the contract of `crwkv_sr.ops.registered.Kernels`."""

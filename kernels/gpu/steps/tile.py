@@ -12,6 +12,7 @@ from ..runtime import card, tiles
 from ..runtime.launch import launch
 
 _INTERPRETED = tl.constexpr(card.INTERPRETED)
+_IEEE = tl.constexpr("ieee")  # Triton 3.6 cannot compile a bare string as a default
 SIZES = ["T", "H", "W"]  # no kernel is compiled again for another size of map
 
 
@@ -71,7 +72,7 @@ def read_matrix(M: tl.tensor, block: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor = None, PRECISION: tl.constexpr = "ieee") -> tl.tensor:
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor = None, PRECISION: tl.constexpr = _IEEE) -> tl.tensor:
     """total + a b in float32, with a rounded to b's type."""
     a = a.to(b.dtype)
     if _INTERPRETED:  # which cannot multiply bfloat16
