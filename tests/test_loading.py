@@ -82,10 +82,10 @@ def test_an_unknown_name_lists_the_bundled_ones():
         crwkv_sr.load("sr-x5")
 
 
-def test_a_checkpoint_trained_on_normalised_images_is_refused(tmp_path):
-    torch.save({"params": tiny().state_dict(), "normalisation": {"mean": [0.5], "std": [0.25]}}, tmp_path / "net.pth")
-    with pytest.raises(InputError, match=r"mean \[0.5\] and std \[0.25\]"):
-        crwkv_sr.load(tmp_path / "net.pth")
+def test_a_checkpoint_trained_on_normalised_images_takes_plain_ones(tmp_path):
+    net, image = tiny(), torch.rand(1, 3, 6, 7)
+    torch.save({"params": net.state_dict(), "normalisation": {"mean": [0.5], "std": [0.25]}}, tmp_path / "net.pth")
+    torch.testing.assert_close(crwkv_sr.load(tmp_path / "net.pth")(image), net((image - 0.5) / 0.25) * 0.25 + 0.5)
 
 
 def test_a_network_is_put_on_the_device_asked_for():

@@ -1,6 +1,9 @@
-"""Checking a network's input, and recording the arguments that the shapes of its weights do not show."""
+"""Checking a network's input, and recording in its state dict what the shapes of its weights do not show."""
 
+import inspect
+import json
 from collections.abc import Iterable
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -8,6 +11,47 @@ from torch import Tensor, nn
 from ..errors import InputError
 
 PREFIX = "switches."
+DESCRIPTION = f"{PREFIX}description="  # JSON follows, as in `checkpoints.description`
+NOT_DATA = "<not plain data>"
+
+
+class Network(nn.Module):
+    """Makes a subclass name itself and its arguments among the keys of its state dict, whoever saves that.
+
+    A strict `load_state_dict` then takes the weights of the network's own class and of its parents, and of no other.
+    """
+
+    upscale: int
+    in_channels: int
+    out_channels: int
+    _subclass: str | None
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        self = super().__new__(cls)
+        self._subclass = None
+        if lineage(cls) not in (["CRWKV"], ["OmniRWKVSR"]):
+            names = list(inspect.signature(cls.__init__).parameters)[1:]
+            network = {"type": cls.__name__, **dict(zip(names, args, strict=False)), **kwargs}
+            self._subclass = json.dumps({"network": network, "classes": lineage(cls)}, default=lambda _: NOT_DATA)
+        return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self._subclass:
+            destination[prefix + DESCRIPTION + self._subclass] = torch.empty(0)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
+        for key in [key for key in state_dict if key.startswith(prefix + DESCRIPTION)]:
+            theirs = json.loads(key.removeprefix(prefix + DESCRIPTION)).get("classes", [])
+            if lineage(type(self))[-len(theirs) :] == theirs:
+                del state_dict[key]  # from torch's own copy
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def lineage(network: type) -> list[str]:
+    """The names of a class and of the networks that it derives from, its own first."""
+    common = (Network, nn.Module, nn.Sequential)
+    return [base.__name__ for base in network.__mro__ if issubclass(base, nn.Module) and base not in common]
 
 
 class Switches(nn.Module):

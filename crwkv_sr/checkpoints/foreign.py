@@ -1,84 +1,64 @@
-"""Other people's networks, rebuilt from their weights by spandrel, to be scored and studied beside ours."""
+"""Other people's networks, made to take images as ours do: of any size, unclipped and with gradients."""
 
-import os
-import warnings
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
 from importlib.util import find_spec
-from pathlib import PurePath
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..archs import from_state
-from ..archs.rebuild import describe
 from ..errors import InputError, out_of_memory
-from .loading import locate, read_checkpoint, read_state
+
+_HALVES = (torch.bfloat16, torch.float16)
+_PROBED_SIDE = 64
 
 
 class Foreign(nn.Module):
-    """Runs a network as spandrel's descriptor does, but unclipped and with gradients, like ours."""
+    """Its state dict is that of the `model` inside, so what is saved opens wherever the original did."""
 
-    def __init__(self, descriptor: Any) -> None:
+    dtypes: tuple[torch.dtype, ...] = (torch.float32, *_HALVES)  # in which it may compute
+    tileable = True
+
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        architecture: str,
+        upscale: int,
+        channels: tuple[int, int],
+        padding: Callable[[int, int], tuple[int, int]],
+        call: Callable[[nn.Module, Tensor], Tensor] = nn.Module.__call__,
+    ) -> None:
+        """`padding` gives the columns and rows that an image of a width and a height lacks."""
         super().__init__()
-        self.model, self.architecture = descriptor.model, descriptor.architecture.name
-        self.upscale, self.in_channels = descriptor.scale, descriptor.input_channels
-        self._sizes, self._call = descriptor.size_requirements, descriptor._call_fn
+        self.model, self.architecture, self.upscale = model, architecture, upscale
+        self.in_channels, self.out_channels = channels
+        self._padding, self._call = padding, call
 
     def forward(self, image: Tensor) -> Tensor:
         height, width = image.shape[2:]
-        right, below = self._sizes.get_padding(width, height)
+        right, below = self._padding(width, height)
         if right or below:
             mirrored = min(right, width - 1), min(below, height - 1)
             image = F.pad(image, (0, mirrored[0], 0, mirrored[1]), "reflect")
             image = F.pad(image, (0, right - mirrored[0], 0, below - mirrored[1]), "replicate")
         return self._call(self.model, image)[..., : height * self.upscale, : width * self.upscale]
 
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.model.state_dict(*args, **kwargs)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.model.load_state_dict(*args, **kwargs)
+
 
 def architecture(network: nn.Module) -> str:
     return network.architecture if isinstance(network, Foreign) else type(network).__name__
 
 
-def short_names(models: Iterable[str | os.PathLike[str]], taken: Iterable[str] = ()) -> dict[str, str]:
-    """Each model once, under its file's stem; where stems clash, under what tells the paths apart, or else its path."""
-    paths = {os.fspath(model): PurePath(model) for model in models}
-
-    def shortest(path: PurePath) -> str:
-        namesakes = [other.parts for other in paths.values() if other.stem == path.stem]
-        return "/".join(part for part in path.parts if any(part not in parts for parts in namesakes)) or path.stem
-
-    names = {given: shortest(path) for given, path in paths.items()}
-    uses = Counter([*taken, *names.values()])
-    return {name if uses[name] == 1 else paths[given].as_posix(): given for given, name in names.items()}
-
-
-def rebuild(name_or_path: str | os.PathLike[str], key: str | None = None) -> nn.Module:
-    """The network of a checkpoint, ours or any that spandrel knows, with its weights. `key` is `read_state`'s."""
-    try:
-        state = read_state(name_or_path, key)
-    except InputError:  # other programs nest their weights under other names, which spandrel knows
-        state = read_checkpoint(locate(name_or_path))
-    try:
-        if _is_ours(state):
-            return from_state(state).eval()
-        with warnings.catch_warnings(action="ignore"):  # torch's remarks on spandrel's code are no use to its users
-            return _by_spandrel(state).eval()
-    except InputError as error:
-        raise InputError(f"{name_or_path}: {error}") from error
-
-
-def _is_ours(state: Any) -> bool:
-    try:
-        describe(state)
-    except (InputError, TypeError, LookupError, RuntimeError):
-        return False
-    return True
-
-
-def _by_spandrel(state: Any) -> Foreign:
-    if not isinstance(state, Mapping) or not state:
-        raise InputError("holds no network weights")
+def by_spandrel(state: Mapping[str, Tensor]) -> Foreign:
     unknown = "these are not the weights of a CRWKV or an OmniRWKVSR"
     if find_spec("spandrel") is None:
         raise InputError(f"{unknown}; for other networks install spandrel, or give network_g in an option file")
@@ -92,13 +72,53 @@ def _by_spandrel(state: Any) -> Foreign:
 
         registry.add(*EXTRA_REGISTRY, ignore_duplicates=True)
     try:
-        descriptor = registry.load(spandrel.canonicalize_state_dict(dict(state)))
+        found = registry.load(spandrel.canonicalize_state_dict(dict(state)))
     except spandrel.UnsupportedModelError as error:
         raise InputError(f"{unknown}, nor of a network that spandrel knows; {advice}") from error
     except Exception as error:  # each architecture reads the shapes in its own way
         if out_of_memory(error):
             raise
         raise InputError(f"spandrel cannot load these weights: {' '.join(str(error).split())[:200]}") from error
-    if not isinstance(descriptor, spandrel.ImageModelDescriptor):
-        raise InputError(f"{descriptor.architecture.name} takes more than an image")
-    return Foreign(descriptor)
+    if not isinstance(found, spandrel.ImageModelDescriptor):
+        raise InputError(f"{found.architecture.name} takes more than an image")
+    net = Foreign(
+        found.model,
+        architecture=found.architecture.name,
+        upscale=found.scale,
+        channels=(found.input_channels, found.output_channels),
+        padding=found.size_requirements.get_padding,
+        call=found._call_fn,
+    )
+    supported = (True, found.supports_bfloat16, found.supports_half)
+    net.dtypes = tuple(dtype for dtype, works in zip(net.dtypes, supported, strict=True) if works)
+    net.tileable = found.tiling is spandrel.ModelTiling.SUPPORTED
+    return net
+
+
+def for_any_image(net: nn.Module) -> nn.Module:
+    """`net` if it states its `upscale`, `in_channels` and `out_channels`; else a `Foreign` that has tried them out."""
+    if all(isinstance(getattr(net, name, None), int) for name in ("upscale", "in_channels", "out_channels")):
+        return net
+    first = next((parameter for parameter in net.parameters() if parameter.dim() == 4), torch.empty(1, 3, 1, 1))
+    window = getattr(net, "window_size", None)
+    multiples = [window] if isinstance(window, int) else [2**power for power in range(7)]
+    for channels in dict.fromkeys((3, 1, first.shape[1])):
+        for multiple in multiples:
+            side = (_PROBED_SIDE // multiple | 1) * multiple  # an odd multiple, which no coarser grid divides
+            with suppress(RuntimeError, ValueError, AssertionError, TypeError), torch.no_grad():
+                _, outputs, height, width = net(first.new_zeros(1, channels, side, side)).shape
+                if height == width and height % side == 0:
+                    shape: Any = {"upscale": height // side, "channels": (channels, outputs)}
+                    padding = partial(_to_multiple, multiple)
+                    return Foreign(net, architecture=type(net).__name__, padding=padding, **shape).train(net.training)
+    raise InputError(f"{type(net).__name__} does not turn one image, [B, C, H, W], into another")
+
+
+def _to_multiple(multiple: int, width: int, height: int) -> tuple[int, int]:
+    return -width % multiple, -height % multiple
+
+
+def __getattr__(name: str) -> Any:  # until its last callers import these from their own modules
+    from . import loading, locating
+
+    return getattr({"rebuild": loading, "short_names": locating}.get(name), name)

@@ -1,66 +1,158 @@
-"""From a bundled name or a checkpoint file to weights, and on to a network."""
+"""From weights and their description to a network."""
 
-import os
-import pickle
-import warnings
-from pathlib import Path
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..archs import CRWKV, OmniRWKVSR, from_state
-from ..archs.release_layout import convert_release
-from ..errors import InputError
+from ..archs.rebuild import describe
+from ..archs.switches import NOT_DATA, Network, lineage
+from ..errors import InputError, out_of_memory
+from .bundled import BUNDLED as BUNDLED
+from .description import Description, Normalisation
+from .foreign import Foreign, by_spandrel, for_any_image
+from .locating import Location
+from .locating import locate as locate
+from .reading import Checkpoint, read
+from .reading import read_state as read_state
 
-BUNDLED = ("sr-x2", "sr-x3", "sr-x4", "denoise", "photo-x2", "photo-x4")
-
-
-def locate(name_or_path: str | os.PathLike[str]) -> Path:
-    """The file that holds a model. A bundled name wins over a file of that name; write ./denoise for the file."""
-    if name_or_path in BUNDLED:
-        return Path(__file__).parents[1] / "weights" / f"{name_or_path}.safetensors"
-    path = Path(name_or_path).expanduser()
-    if not path.is_file():
-        raise InputError(f"{path}: no such checkpoint file, and not a bundled model ({', '.join(BUNDLED)})")
-    return path
+_OURS = (CRWKV.__name__, OmniRWKVSR.__name__)
 
 
-def read_checkpoint(path: Path) -> Any:
+def load(name_or_path: Location, device: str | torch.device | None = "cpu") -> nn.Module:
+    """A float32 network in eval mode, for [B, C, H, W] in 0..1, with its `upscale`, `in_channels` and `out_channels`.
+
+    The model is a bundled name, a checkpoint file or hf://OWNER/REPO/FILE. A `device` of None picks the best.
+    """
+    device = choose_device(device)
+    return for_plain_images(rebuild(name_or_path)).to(device)
+
+
+def rebuild(model: Location, key: str | None = None) -> nn.Module:
+    """A checkpoint's network as it was trained, on images that may have been normalised. `key` is `read`'s."""
+    checkpoint = read(model, key)
     try:
-        if path.suffix.lower() == ".safetensors":
-            from safetensors.torch import load_file
-
-            return load_file(path)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # torch's remarks on a foreign pickle would bury the error below
-            return torch.load(path, map_location="cpu", weights_only=True)
-    except (PermissionError, ImportError):
-        raise
-    except pickle.UnpicklingError as error:
-        raise InputError(f"{path}: not a checkpoint of plain tensors: it is corrupt, or holds code") from error
-    except Exception as error:  # a damaged file surfaces as almost any type
-        raise InputError(f"{path}: not a readable checkpoint: it is corrupt or cut short") from error
+        return network_of(checkpoint)
+    except InputError as error:
+        raise InputError(f"{model}: {error}") from error
 
 
-def read_state(name_or_path: str | os.PathLike[str], key: str | None = None) -> dict[str, Tensor]:
-    """The state dict of any network: the entry `key`, else `params_ema`, else `params`, else the file as a whole."""
-    path = locate(name_or_path)
-    state = read_checkpoint(path)
-    if isinstance(state, dict):
-        state = next((state[name] for name in (key, "params_ema", "params") if name in state), state)
-    is_state = isinstance(state, dict) and all(isinstance(k, str) and isinstance(v, Tensor) for k, v in state.items())
-    if not is_state or not state:
-        raise InputError(f"{path}: holds no network weights")
-    # DistributedDataParallel and torch.compile put their own names before the network's.
-    return convert_release({k.replace("_orig_mod.", "").removeprefix("module."): v for k, v in state.items()})
+def as_network_g(model: Location, network_g: dict[str, Any] | None) -> dict[str, Any] | None:
+    """What to try for a model that is named beside an option file: never another network than it says that it is."""
+    stated = read(model).description.network
+    if stated is None or network_g is None:
+        return network_g
+    return stated if stated["type"] == network_g["type"] else None
 
 
-def read_normalisation(name_or_path: str | os.PathLike[str]) -> dict[str, list[float]] | None:
-    """The `mean` and `std` of the data that a checkpoint was trained on, unless that was plain 0..1."""
-    path = locate(name_or_path)
-    content = None if path.suffix.lower() == ".safetensors" else read_checkpoint(path)
-    return content.get("normalisation") if isinstance(content, dict) else None
+def network_of(checkpoint: Checkpoint) -> nn.Module:
+    """As its description says; else as the shapes show, to us or to spandrel."""
+    state, about = checkpoint.state, checkpoint.description
+    net: Any
+    if about.network is not None and (about.network["type"] not in _OURS or len(about.classes) > 1):
+        net = _described(about.network, state)
+    elif about.network is not None or is_ours(state):
+        net = from_state(state)  # the shapes give the same arguments, and cannot ask for more memory than the file has
+    else:
+        net = by_spandrel(state)
+    if not all(parameter.isfinite().all() for parameter in net.parameters()):
+        raise InputError("the weights hold NaN or infinity")
+    for numbers in (about.normalisation or {}).values():
+        if len(numbers) not in (1, net.in_channels):
+            raise InputError(f"its normalisation is for {len(numbers)} channels, and its network for {net.in_channels}")
+    return with_description(net.eval(), about)
+
+
+def is_ours(state: dict[str, Tensor]) -> bool:
+    try:
+        describe(state)
+    except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError):  # others may share a few names
+        return False
+    return True
+
+
+def with_description(net: Any, about: Description) -> Any:
+    net.crwkv_sr_description, net.value_range = about, about.value_range and tuple(about.value_range)
+    return net
+
+
+def description_of(net: Any) -> Description:
+    """What a network's checkpoint said, and the rest as far as the network itself shows it."""
+    about = getattr(net, "crwkv_sr_description", None) or Checkpoint.of(net.state_dict()).description
+    if about.network is None and type(net) in (CRWKV, OmniRWKVSR):
+        about = replace(about, network={"type": type(net).__name__, **describe(net.state_dict())[1]})
+    classes = lineage(type(net.model if isinstance(net, Foreign) else net)) if about.network else []
+    scale = getattr(net, "upscale", None)
+    return replace(about, classes=classes, scale=scale if isinstance(scale, int) else about.scale)
+
+
+def for_plain_images(net: nn.Module, normalisation: Normalisation | None = None) -> nn.Module:
+    """Have `net` itself apply and undo the normalisation that it was trained with, if there was one."""
+    if found := normalisation or getattr(net, "crwkv_sr_description", Description()).normalisation:
+        net.register_forward_pre_hook(partial(_normalised, found))
+        net.register_forward_hook(partial(_plain, found))
+    return net
+
+
+def _mean_and_std(found: Normalisation, like: Tensor) -> Iterator[Tensor]:
+    return (torch.tensor(found[key], dtype=like.dtype, device=like.device)[:, None, None] for key in ("mean", "std"))
+
+
+def _normalised(found: Normalisation, _net: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    mean, std = _mean_and_std(found, inputs[0])
+    return (inputs[0] - mean) / std
+
+
+def _plain(found: Normalisation, _net: nn.Module, _inputs: object, output: Tensor) -> Tensor:
+    mean, std = _mean_and_std(found, output)
+    return output * std + mean
+
+
+def _described(network: dict[str, Any], state: dict[str, Tensor]) -> nn.Module:
+    arguments = dict(network)
+    name = arguments.pop("type")
+    build = _registered(name)
+    if NOT_DATA in repr(arguments):
+        raise InputError(f"an argument of its {name} was not plain data: build it yourself, and load the weights")
+    try:
+        net = build(**arguments).eval()
+        net.load_state_dict(state)
+    except Exception as error:  # the user's own code, which may have changed since
+        if out_of_memory(error):
+            raise
+        raise InputError(f"does not fit {name} as it is now: {' '.join(str(error).split())[:300]}") from error
+    return for_any_image(net)
+
+
+def _registered(name: str) -> Callable[..., nn.Module]:
+    """What `type: name` stands for. A subclass of our networks needs no BasicSR, which takes seconds to import."""
+    subclasses = {cls.__module__: cls for cls in _subclasses(Network) if cls.__name__ == name}
+    if find_spec("basicsr") is not None and (len(subclasses) != 1 or "basicsr" in sys.modules):
+        with suppress(ImportError):  # a fork with no registry
+            from basicsr.utils.registry import ARCH_REGISTRY
+
+            known = dict(iter(ARCH_REGISTRY))
+            if build := known.get(name, known.get(f"{name}_basicsr")):
+                return build
+    if len(subclasses) == 1:
+        return subclasses.popitem()[1]
+    raise InputError(
+        f"its network is a {name}, which is not registered; name the file that defines it with --import FILE "
+        "(in an option file, `imports: [FILE]`; in Python, import it first)"
+    )
+
+
+def _subclasses(base: type) -> Iterator[type]:
+    for cls in base.__subclasses__():
+        yield cls
+        yield from _subclasses(cls)
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:
@@ -71,22 +163,3 @@ def choose_device(name: str | torch.device | None) -> torch.device:
     except (AssertionError, ImportError, RuntimeError) as error:  # by the kind of device, and torch's build
         raise InputError(f"cannot use the device {name}: {str(error).splitlines()[0]}") from None
     return torch.device(name)
-
-
-def load(name_or_path: str | os.PathLike[str], device: str | torch.device | None = "cpu") -> CRWKV | OmniRWKVSR:
-    """A network in eval mode, from one of the names in `BUNDLED` or a checkpoint file. None picks the best device."""
-    device = choose_device(device)
-    state = read_state(name_or_path)
-    if found := read_normalisation(name_or_path):
-        raise InputError(
-            f"{name_or_path} was trained on images normalised with mean {found['mean']} and std {found['std']}, and "
-            "would be wrong on plain ones. Run it with `crwkv-sr test` and the same `mean` and `std`, or normalise "
-            "by yourself around crwkv_sr.archs.from_state(checkpoint['params'])"
-        )
-    try:
-        network = from_state(state)
-    except InputError as error:
-        raise InputError(f"{name_or_path}: {error}") from error
-    if not all(parameter.isfinite().all() for parameter in network.parameters()):
-        raise InputError(f"{name_or_path}: the weights hold NaN or infinity")
-    return network.to(device).eval()

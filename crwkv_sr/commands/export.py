@@ -15,14 +15,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a bundled name, or a .pth or .safetensors checkpoint")
     add("-o", "--output", type=Path, required=True, metavar="FILE", help="a .safetensors, .pth or .onnx file")
+    add("--float16", action="store_true", help="store the weights in half the size; they load as float32")
     add("--overwrite", action="store_true", help="replace FILE if it exists")
 
 
 def run(args: argparse.Namespace) -> int:
     import yaml
 
-    from crwkv_sr.checkpoints.loading import load, locate
-    from crwkv_sr.export.writing import export, network_g
+    from crwkv_sr.checkpoints.loading import description_of, load
+    from crwkv_sr.checkpoints.locating import locate
+    from crwkv_sr.export.writing import export
 
     target = args.output.resolve()
     if target.is_dir():
@@ -33,10 +35,11 @@ def run(args: argparse.Namespace) -> int:
         if not args.overwrite:
             raise InputError(f"{args.output}: already exists; --overwrite replaces it")
     net = load(args.model)
-    export(net, args.output)
-    if args.output.suffix.lower() == ".pth":  # all that is printed is YAML, to paste or redirect
+    export(net, args.output, float16=args.float16)
+    about = description_of(net)
+    if args.output.suffix.lower() == ".pth" and about.network:  # all that is printed is YAML, to paste or redirect
         print(f"# wrote {args.output}; name it in path:pretrain_network_g")
-        options = {"scale": net.upscale, "network_g": network_g(net)}
+        options = {"scale": net.upscale, "network_g": about.network}
         print(yaml.safe_dump(options, sort_keys=False, default_flow_style=None), end="")
     else:
         print(f"wrote {args.output}")

@@ -19,7 +19,6 @@ from torch.overrides import TorchFunctionMode
 
 from .. import ops
 from ..errors import InputError
-from ..inference.recipe import Network
 from ..layers import frequency_mix, shifts
 from . import onnx_forms
 
@@ -115,7 +114,7 @@ def _drop_repeats(graph: onnx.GraphProto) -> None:
     graph.node.extend(first.values())
 
 
-def to_onnx(net: Network) -> onnx.ModelProto:
+def to_onnx(net: Any) -> onnx.ModelProto:
     """A model that takes float32 [B, C, H, W] in 0..1, with any B, H and W."""
     frozen = deepcopy(net).eval().requires_grad_(False)
     model = trace(frozen, torch.zeros(2, net.in_channels, 19, 27), {0: "batch", 2: "height", 3: "width"})
@@ -126,9 +125,11 @@ def to_onnx(net: Network) -> onnx.ModelProto:
 
 
 @torch.no_grad()
-def checked(net: Network) -> bytes:
+def checked(net: Any, metadata: dict[str, str]) -> bytes:
     """The model's file, once ONNX Runtime has given torch's result on a batch of another shape than the traced one."""
-    content = to_onnx(net).SerializeToString()
+    model = to_onnx(net)
+    onnx.helper.set_model_props(model, metadata)
+    content = model.SerializeToString()
     random = torch.Generator().manual_seed(0)
     shapes = F.interpolate(torch.rand(3, net.in_channels, 5, 7, generator=random), (45, 34), mode="bilinear")
     images = 0.9 * shapes + 0.1 * torch.rand(shapes.shape, generator=random)

@@ -1,7 +1,7 @@
 """Checkpoints and training states on disk, under BasicSR's names.
 
-models/net_g_ITER.pth holds {"params": ..., "params_ema": ...}. training_states/ITER.state holds the rest of a run
-and is written last, so a state that exists has its networks. Both open with `weights_only=True`.
+models/net_g_ITER.pth holds {"params": ..., "params_ema": ...} and its description. training_states/ITER.state holds the
+rest of a run and is written last, so a state that exists has its networks. Both open with `weights_only=True`.
 """
 
 import io
@@ -36,8 +36,8 @@ def write(content: dict[str, Any], path: Path) -> None:
 def finite_weights(net: nn.Module, occasion: str) -> dict[str, Tensor]:
     """The state dict on the CPU."""
     state = {key: value.cpu().contiguous() for key, value in net.state_dict().items()}
-    for key, _ in net.named_parameters():
-        if key in state and not state[key].isfinite().all():
+    for key, parameter in net.named_parameters():
+        if not parameter.isfinite().all():
             raise InputError(f"{occasion}: the weight {key} holds NaN or infinity")
     return state
 
@@ -45,14 +45,15 @@ def finite_weights(net: nn.Module, occasion: str) -> dict[str, Tensor]:
 def load_weights(net: nn.Module, state: dict[str, Tensor], source: object, *, strict: bool) -> None:
     """Load `state`. Unless `strict`, tensors that are absent or of another shape keep their start values."""
     own = net.state_dict()
-    fitting = {key: value for key, value in state.items() if key in own and value.shape == own[key].shape}
-    misfits = sorted((own.keys() | state.keys()) - fitting.keys())
+    reshaped = {key for key in own.keys() & state.keys() if own[key].shape != state[key].shape}
+    # Torch says what else does not fit, since layers accept the keys of their own earlier versions.
+    missing, unexpected = net.load_state_dict({k: v for k, v in state.items() if k not in reshaped}, strict=False)
+    misfits = sorted({*missing, *unexpected, *reshaped})
     listing = ", ".join(misfits[:5]) + (f" and {len(misfits) - 5} more" if len(misfits) > 5 else "")
-    if misfits and (strict or not fitting):
+    if misfits and (strict or state.keys() <= set(misfits)):
         raise InputError(f"{source} does not fit the {type(net).__name__} of the options; they differ in {listing}")
     if misfits:
         logger.warning(f"Not loaded from {source}: {listing}")
-    net.load_state_dict(fitting, strict=False)
     finite_weights(net, str(source))
 
 

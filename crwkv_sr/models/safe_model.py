@@ -12,13 +12,16 @@ from basicsr.utils.dist_util import master_only
 from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
-from ..checkpoints.loading import read_state
+from ..checkpoints.loading import for_plain_images
+from ..checkpoints.reading import read
+from ..checkpoints.writing import pth_content
 from ..config import Options
 from ..config.messages import blamed_on
 from ..errors import InputError
 from . import checkpoints
 from .checkpoints import logger
-from .normalisation import check_normalisation, normalisation
+from .describing import check_class, described
+from .normalisation import check_normalisation
 from .optimizers import build_optimizer, load_moments
 from .schedules import Schedule
 
@@ -37,7 +40,7 @@ class SafeModel(BaseModel):
             if opt["path"]["pretrain_network_g"] is None:
                 raise InputError("path:pretrain_network_g is missing: a test needs weights")
             opt["path"].setdefault("param_key_g", "params_ema")  # the weights that validation scored
-        check_normalisation(opt)
+        self._left_to_network = check_normalisation(opt)
         super().__init__(opt)
         self.best_metric_results: dict[str, Any] = {}
         self.resumed_at = 0
@@ -45,7 +48,7 @@ class SafeModel(BaseModel):
     def model_to_device(self, net: nn.Module) -> nn.Module:
         net = net.to(self.device)
         if not self.is_train:
-            return net
+            return for_plain_images(net, self._left_to_network) if self._left_to_network else net
         if self.opt["dist"]:
             devices = [torch.cuda.current_device()] if self.device.type == "cuda" else None
             unused = bool(self.opt.get("find_unused_parameters"))
@@ -70,17 +73,18 @@ class SafeModel(BaseModel):
         """Also reads bundled names, safetensors and bare state dicts."""
         # Loaded in part, a network under test would be partly random, and a resumed one would start afresh.
         strict = strict or not self.opt["is_train"] or self.opt["path"]["resume_state"] is not None
-        checkpoints.load_weights(self.get_bare_model(net), read_state(load_path, param_key), load_path, strict=strict)
+        checkpoint, net = read(load_path, param_key), self.get_bare_model(net)
+        if strict:
+            check_class(checkpoint.description, net, self.opt, load_path)
+        checkpoints.load_weights(net, checkpoint.state, load_path, strict=strict)
 
     @master_only
     def save_network(self, net: Any, net_label: str, current_iter: int | str, param_key: Any = "params") -> None:
         path = Path(self.opt["path"]["models"], f"{net_label}_{'latest' if current_iter == -1 else current_iter}.pth")
-        nets = zip(param_key, net, strict=True) if isinstance(net, list) else [(param_key, net)]
-        content: dict[str, Any]
-        content = {key: checkpoints.finite_weights(self.get_bare_model(n), f"not saving {path}") for key, n in nets}
-        if found := normalisation(self.opt.get("datasets", {}).get("train", {})):
-            content["normalisation"] = found
-        checkpoints.write(content, path)
+        given = zip(param_key, net, strict=True) if isinstance(net, list) else [(param_key, net)]
+        nets = {key: self.get_bare_model(wrapped) for key, wrapped in given}
+        states = {key: checkpoints.finite_weights(bare, f"not saving {path}") for key, bare in nets.items()}
+        checkpoints.write(pth_content(states, described(next(iter(nets.values())), net_label, self.opt)), path)
 
     @master_only
     def save_training_state(self, epoch: int, current_iter: int) -> None:

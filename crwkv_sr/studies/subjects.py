@@ -7,8 +7,10 @@ from contextlib import contextmanager, suppress
 import torch
 from torch import nn
 
-from ..checkpoints.foreign import architecture, rebuild, short_names
-from ..checkpoints.loading import read_normalisation, read_state
+from ..checkpoints.foreign import architecture
+from ..checkpoints.loading import as_network_g, for_plain_images, rebuild
+from ..checkpoints.locating import short_names
+from ..checkpoints.reading import read
 from ..config import Options
 from ..errors import InputError, out_of_memory
 
@@ -19,23 +21,24 @@ Models = Model | Iterable[str | os.PathLike[str]] | Mapping[str, Model]
 def network(model: Model | None, opt: Options | None = None) -> nn.Module:
     """A network as it is given, or on the CPU from a checkpoint or a bundled name.
 
-    A checkpoint that fits `opt`'s `network_g` runs as that, which serves any network that BasicSR has registered.
-    With no model, it is `network_g` untrained, or else `opt`'s own checkpoint.
+    A checkpoint with no description runs as `opt`'s `network_g` if it fits that. With no model, it is `network_g`
+    untrained, or else `opt`'s own checkpoint.
     """
     if isinstance(model, nn.Module):
         return model
-    built = _built(opt) if opt and opt.get("network_g") else None
+    network_g = opt.get("network_g") if opt else None
     if model is None:
-        if built is not None:
-            return built
+        if network_g:
+            return _built(network_g)
         if not opt or (model := opt["path"]["pretrain_network_g"]) is None:
             raise InputError("there is no network: name a model, or an option file that has network_g")
     key = opt["path"].get("param_key_g") if opt else None
-    if built is not None:
-        with suppress(RuntimeError, InputError):
-            built.load_state_dict(read_state(model, key))
-            return built
-    return rebuild(model, key)
+    if network_g := as_network_g(model, network_g):
+        built, checkpoint = _built(network_g), read(model, key)
+        with suppress(RuntimeError):
+            built.load_state_dict(checkpoint.state)
+            return for_plain_images(built, checkpoint.description.normalisation)
+    return for_plain_images(rebuild(model, key))
 
 
 def trained(models: Models, opt: Options | None, device: torch.device) -> dict[str, nn.Module]:
@@ -50,17 +53,14 @@ def trained(models: Models, opt: Options | None, device: torch.device) -> dict[s
         named = short_names(listed or filter(None, [opt["path"]["pretrain_network_g"]] if opt else []))
     if not named:
         raise InputError("there are no weights: name a model with -m")
-    for model in named.values():
-        if not isinstance(model, nn.Module) and read_normalisation(model):
-            raise InputError(f"{model} was trained on normalised images, and would be wrong on plain ones")
     return {name: m if isinstance(m, nn.Module) else network(m, opt).to(device) for name, m in named.items()}
 
 
-def _built(opt: Options) -> nn.Module:
+def _built(network_g: Options) -> nn.Module:
     from ..config.messages import blamed_on, look_up
     from ..models.settings import choices
 
-    arguments = dict(opt["network_g"])
+    arguments = dict(network_g)
     with blamed_on("network_g"):
         return look_up(arguments.pop("type"), "type", choices()["network"][0])(**arguments).eval()
 

@@ -12,6 +12,7 @@ import yaml
 
 from ..atomic import replacing
 from ..checkpoints import loading
+from ..checkpoints.locating import lasting_name
 from ..config import Options, schema
 from ..config.checking import checked
 from ..data import RestorationDataset, locate
@@ -54,8 +55,8 @@ def finetune(
     network, out = loading.load(model), Path(out).expanduser().resolve()
     is_file = out.suffix.lower() in (".pth", ".safetensors")
     folder, result = (out.with_name(f"{out.stem}_run"), out) if is_file else (out, out / _RESULT)
-    start = str(model) if model in loading.BUNDLED else str(loading.locate(model).resolve())
-    usual = "photo" if start.startswith("photo-") else "bicubic" if network.upscale > 1 else "camera"
+    start = lasting_name(model)
+    usual = loading.description_of(network).degradation or ("bicubic" if network.upscale > 1 else "camera")
     data = _data(locate(gt).resolve(), lq and locate(lq).resolve(), degradation, usual)
     file, request = folder / _OPTIONS, {"model": start, "result": str(result)} | data
     with forgiving_streams():
