@@ -54,6 +54,7 @@ class Source(Section):
     zoom: Several[Annotated[float, Within(0.1, 16)]] = 1
     exposure: Several[Annotated[float, Within(-10, 4)]] = 0
     collage: Share = 0
+    margins: Share = 0
     skip_small: bool = False
     by_area: bool = False
 

@@ -44,6 +44,17 @@ def draw(photos: Sequence[np.ndarray], side: int, rng: np.random.Generator) -> n
     return pixels.quantise(cv2.resize(soft, (side, side), interpolation=cv2.INTER_AREA), np.dtype(np.uint8))
 
 
+def with_faint_lines(photo: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Return a square 8-bit `photo` with wires that are only a little lighter or darker than what lies behind them."""
+    canvas = photo.astype(np.float32)
+    for _ in range(4):
+        cover = cv2.resize(
+            _wires(len(photo) * _FINE, rng).astype(np.float32), photo.shape[:2], interpolation=cv2.INTER_AREA
+        )
+        canvas += cover[..., None] * (rng.choice([-1, 1]) * log_uniform(rng, 10, 60))
+    return pixels.quantise(canvas, photo.dtype)
+
+
 def _paint(photos: Sequence[np.ndarray], size: int, rng: np.random.Generator) -> np.ndarray:
     if rng.random() < 0.15:  # ink, often at the ends of the range
         return np.full((size, size, 3), rng.uniform(-120, 375, 3).clip(0, 255), np.float32)
