@@ -125,6 +125,10 @@ class Train(Section):
     scheduler: Annotated[Options | None, _built("scheduler")] = None
     pixel_opt: Loss = None
     perceptual_opt: Loss = None
+    gan_opt: Loss = None
+    optim_d: Annotated[Options | None, _built("optimizer")] = None
+    net_d_iters: Size = 1
+    net_d_init_iters: Count = 0
 
 
 class TrainStep(Train):
@@ -132,6 +136,11 @@ class TrainStep(Train):
 
     optim_g: Annotated[Options, _built("optimizer")]
     fft_opt: Loss = None
+    losses: dict[Name, Loss] | None = None
+    gan_warmup_iter: Count = 0
+    jitter: Count = 0
+    sharpen_gt: Amount = 0
+    saturate: bool = False
     amp: Literal["auto", "bfloat16", "float16", False] = False
     compile: Literal["auto"] | bool = False
     cuda_graph: bool = False
@@ -165,6 +174,7 @@ class Model(Section):
     """What a model checks by itself, so that BasicSR's own train.py does too."""
 
     network_g: Annotated[Options, _built("network")] = if_given()
+    network_d: Annotated[Options, _built("network")] = if_given()
     path: Paths = Field({}, validate_default=True)
     train: Annotated[Options, _built("train")] = if_given()
     val: Val = if_given()
