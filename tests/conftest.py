@@ -15,7 +15,18 @@ else:  # Python 3.13 and later
     TRAINING = (
         "basicsr_routes best finetune interruptions optimizers options restoration_model resuming scoring training"
     )
-    collect_ignore = [f"test_{topic}.py" for topic in [*TRAINING.split(), "ablation", "docs", "restormer_options"]]
+    collect_ignore = [
+        f"test_{topic}.py"
+        for topic in [
+            *TRAINING.split(),
+            "ablation",
+            "adversarial",
+            "replaying",
+            "perceptual_metrics",
+            "docs",
+            "restormer_options",
+        ]
+    ]
 
 
 @pytest.fixture

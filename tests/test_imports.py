@@ -10,7 +10,7 @@ ROOT = Path(__file__).parents[1]
 
 # A part may import from its own level and those before it. Whatever is not named (cli, commands, bench, demo) is last.
 LEVELS = [
-    {"errors", "tables", "atomic", "memory", "signals", "version", "options", "weights"},
+    {"errors", "tables", "atomic", "importing", "memory", "signals", "version", "options", "weights"},
     {"config"},
     {"kernels"},
     {"ops"},

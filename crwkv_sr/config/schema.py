@@ -173,6 +173,7 @@ class Val(Section):
 class Model(Section):
     """What a model checks by itself, so that BasicSR's own train.py does too."""
 
+    imports: Several[Text] = if_given()
     network_g: Annotated[Options, _built("network")] = if_given()
     network_d: Annotated[Options, _built("network")] = if_given()
     path: Paths = Field({}, validate_default=True)
