@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 from skimage.color import rgb2ycbcr
 from skimage.metrics import peak_signal_noise_ratio
 
-from crwkv_sr.checkpoints.foreign import short_names
+from crwkv_sr.checkpoints.locating import short_names
 from crwkv_sr.metrics import enlarge
 from crwkv_sr.training.options import read_options
 from crwkv_sr.training.scoring import test

@@ -9,6 +9,7 @@ import numpy as np
 
 from crwkv_sr.config.types import several
 from crwkv_sr.data import pixels
+from crwkv_sr.data.margins import framed
 from crwkv_sr.data.source import GT, LQ, Source
 from crwkv_sr.errors import InputError
 
@@ -27,7 +28,7 @@ class Patches:
         self.hflip, self.rot, self.shuffle_channels = opt["use_hflip"], opt["use_rot"], opt["shuffle_channels"]
         self.skip_small, self.by_area = opt["skip_small"], opt["by_area"]
         self.zooms, self.stops = several(opt["zoom"], "zoom"), several(opt["exposure"], "exposure")
-        self.collage, self.grey = opt["collage"], opt["grey"]
+        self.collage, self.grey, self.margins = opt["collage"], opt["grey"], opt["margins"]
         if not source.steps and (set(self.zooms) != {1} or any(self.stops) or self.collage):
             raise InputError(f"zoom, exposure and collage need a degradation: they would falsify the inputs in {LQ}")
         # The reduction sees two input pixels past the patch, as it would in the whole image.
@@ -55,7 +56,7 @@ class Patches:
         lq, gt = self._cut_in_colour(index, size, rng)
         if self.grey and rng.random() < self.grey:  # after the degradation, as when a photo is made black and white
             lq, gt = (pixels.with_channels(pixels.with_channels(x, 1), self.source.channels) for x in (lq, gt))
-        return lq, gt
+        return framed(lq, gt, rng) if self.margins and rng.random() < self.margins else (lq, gt)
 
     def _cut_in_colour(self, index: int, size: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         flips = rng.random(3) < (0.5 * self.hflip, 0.5 * self.rot, 0.5 * self.rot)

@@ -11,8 +11,9 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from .. import tables
-from ..checkpoints.foreign import Foreign, architecture, short_names
-from ..checkpoints.loading import locate
+from ..checkpoints.foreign import Foreign, architecture
+from ..checkpoints.loading import as_network_g, description_of
+from ..checkpoints.locating import locate, short_names
 from ..config import Options
 from ..errors import InputError
 from ..metrics import enlarge
@@ -42,7 +43,7 @@ def test(opt: Options, models: Iterable[str | os.PathLike[str]] = (), *, launche
     """Score every set, print the table and write scores.csv in the results folder.
 
     `models` are checkpoints or bundled names, to be scored in place of `path:pretrain_network_g`. Each runs as
-    `network_g` if it fits that, and else as the network that its weights show, ours or any that spandrel knows.
+    the network that it says it is; else as `network_g` if it fits that; else as its weights show, to us or to spandrel.
     """
     given = short_names(models, taken=(NETWORK, "bicubic", "input"))
     for model in given.values():
@@ -79,7 +80,7 @@ test.__test__ = False  # type: ignore[attr-defined]  # or pytest would collect i
 
 def _model(run: Run, network_g: Options | None, weights: str) -> Any:
     changes = {"path": run.opt["path"] | {"pretrain_network_g": weights}}
-    if network_g is not None:
+    if network_g := as_network_g(weights, network_g):
         with suppress(InputError):
             if scores_images(model := further_model(run, changes | {"network_g": network_g})):
                 return model
@@ -90,7 +91,9 @@ def _model(run: Run, network_g: Options | None, weights: str) -> Any:
 
 
 def _check_range(model: Any, opt: Options) -> None:
-    if isinstance(getattr(model, "net_g", None), Foreign) and any(map(normalisation, opt["datasets"].values())):
+    net = getattr(model, "net_g", None)
+    by_spandrel = isinstance(net, Foreign) and description_of(net).network is None
+    if by_spandrel and any(map(normalisation, opt["datasets"].values())):
         weights = model.opt["path"]["pretrain_network_g"]
         raise InputError(f"{weights}: spandrel's networks take images in 0..1, so a set cannot have a mean or std")
 

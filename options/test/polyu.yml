@@ -1,5 +1,7 @@
-# PolyU: 100 real pairs in RGB.
-# Other weights: crwkv-sr test -opt polyu -m FILE
+# PolyU's 12 real pairs from the Sony camera, in RGB. The bundled `denoise` was trained on the other cameras' photos,
+# so only these are unseen, and the score compares with no published one. For all 100 pairs, with other weights:
+#   crwkv-sr test -opt polyu -m FILE --force_yml datasets:test:name=PolyU \
+#     datasets:test:dataroot_gt=datasets/PolyU/gt datasets:test:dataroot_lq=datasets/PolyU/noisy
 name: polyu
 model_type: RestorationModel
 scale: 1
@@ -7,10 +9,10 @@ num_gpu: auto
 
 datasets:
   test:
-    name: PolyU
+    name: PolyU_Sony
     type: RestorationDataset
-    dataroot_gt: datasets/PolyU/gt
-    dataroot_lq: datasets/PolyU/noisy
+    dataroot_gt: datasets/PolyU_Sony/gt
+    dataroot_lq: datasets/PolyU_Sony/noisy
 
 path:
   pretrain_network_g: denoise
