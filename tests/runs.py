@@ -1,13 +1,16 @@
 """A tiny training run, for the tests of the launcher and the models. Paths are relative to the working directory."""
 
 import copy
+from functools import cache
 from pathlib import Path
+from pkgutil import resolve_name
 
 import numpy as np
 import pytest
 import torch
 import yaml
 from PIL import Image
+from torch import nn
 
 from crwkv_sr.cli import main
 from crwkv_sr.models.stock import model_class
@@ -24,6 +27,18 @@ GAN = {
     "network_d": {"type": "UNetDiscriminatorSN", "num_in_ch": 3, "num_feat": 2},
     "train__optim_d": {"type": "Adam", "lr": 0.001, "betas": [0, 0.99]},
     "train__gan_opt": {"type": "GANLoss", "gan_type": "vanilla", "loss_weight": 0.1},
+}
+# Every option of adversarial training. It needs the fixture `small_vgg`.
+CRITIC = {
+    "network_d": {"type": "FeatureCritic", "num_feat": 2},
+    "train__optim_d": GAN["train__optim_d"],
+    "train__gan_opt": GAN["train__gan_opt"],
+    "train__perceptual_opt": {"type": "FeatureLoss", "loss_weight": 0.15},
+    "train__losses": {"tone": {"type": "ToneLoss", "period": 2}, "grid": {"type": "GridLoss", "period": 2}},
+    "train__gan_warmup_iter": 20,
+    "train__jitter": 4,
+    "train__sharpen_gt": 0.3,
+    "train__saturate": True,
 }
 
 _COMMON = {"name": "run", "model_type": "RestorationModel", "scale": 2, "num_gpu": 0, "manual_seed": 3}
@@ -68,6 +83,29 @@ def workspace(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture
+def small_vgg(monkeypatch):
+    """In place of the hub's VGG-16: its stages at their widths, with random 1 x 1 kernels and thin inner layers."""
+
+    def layers():
+        found, width = [], 3
+        for count, last in (2, 64), (2, 128), (3, 256), (3, 512), (3, 512):
+            for outputs in [4] * (count - 1) + [last]:
+                found, width = [*found, nn.Conv2d(width, outputs, 1), nn.ReLU(inplace=True)], outputs
+            found.append(nn.MaxPool2d(2))
+        return nn.Sequential(*found).requires_grad_(False)
+
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        made = layers()
+    for module in ("losses.vgg", "metrics.perceptual"):
+        monkeypatch.setattr(f"crwkv_sr.{module}.vgg16_layers", lambda: copy.deepcopy(made))
+    monkeypatch.setattr("crwkv_sr.losses.perceptual.vgg16_weights", dict)
+    for cached in ("losses.vgg._stages", "metrics.perceptual._lpips", "metrics.perceptual._dists"):
+        monkeypatch.setattr(f"crwkv_sr.{cached}", cache(resolve_name(f"crwkv_sr.{cached}").__wrapped__))
+    return made
+
+
 def write_options(base=TRAIN, file="run.yml", **changes):
     """Write `base` with `changes`, in whose keys a double underscore leads into a section."""
     opt = _unshared(base)
@@ -99,9 +137,9 @@ def build_model(**changes):
     return model_class(opt)(opt)
 
 
-def batch(size=4):
-    generator = torch.Generator().manual_seed(1)
-    gt = torch.rand(size, 3, 16, 16, generator=generator)
+def batch(size=4, side=16, seed=1):
+    generator = torch.Generator().manual_seed(seed)
+    gt = torch.rand(size, 3, side, side, generator=generator)
     return {"gt": gt, "lq": torch.nn.functional.avg_pool2d(gt, 2)}
 
 

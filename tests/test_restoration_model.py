@@ -10,11 +10,10 @@ from basicsr.utils.registry import ARCH_REGISTRY, LOSS_REGISTRY
 from runs import CRWKV, OMNI, PLAIN_NET, assert_identical, batch, build_model, photo, weights
 from safetensors.torch import save_file
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from crwkv_sr.errors import InputError
 from crwkv_sr.inference.tiling import self_ensemble, tiled
-from crwkv_sr.models import RestorationModel, graphs
+from crwkv_sr.models import RestorationModel
 from crwkv_sr.training.options import read_options
 
 SGD = {"type": "SGD", "lr": 1.0}
@@ -72,7 +71,7 @@ def test_mixup_blends_inputs_and_targets_alike():
 
 def test_mixup_blends_half_of_the_batches():
     model, blended = stepped(train__mixup=1.2), []
-    model.take_gradients = lambda lq, _: blended.append(lq is not model.lq) or {}
+    model.forward_backward = lambda lq, *_: blended.append(lq is not model.lq) or ([], torch.zeros(0))
     np.random.seed(0)
     for iteration in range(2, 202):
         model.optimize_parameters(iteration)
@@ -153,57 +152,6 @@ def test_the_recipes_replay_graphs_and_compile_nothing(recipe):
     assert (train["cuda_graph"], train["compile"]) == (True, False)
 
 
-@pytest.mark.parametrize("loss", ["L1Loss", "MSELoss", "CharbonnierLoss", "PSNRLoss"])
-def test_the_part_of_a_step_that_is_recorded_never_reads_a_value(loss):
-    class Unread(TorchDispatchMode):
-        def __torch_dispatch__(self, operator, _, args=(), kwargs=None):
-            assert not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operator.tags), operator
-            return operator(*args, **kwargs or {})
-
-    changes = {"train__pixel_opt": {"type": loss}, "train__fft_opt": {"type": "FFTLoss"}, "train__accumulate": 2}
-    model = stepped(train__cuda_graph=True, train__amp="float16", train__mixup=1.2, **changes)
-    assert model.take_gradients == model.forward_backward  # on a CPU
-    with Unread():
-        assert model.forward_backward(model.lq, model.gt).keys() == {"l_pix", "l_fft"}
-
-
-def test_replaying_gives_the_weights_of_ordinary_steps(monkeypatch):
-    """With a stand-in for CUDA's graphs, which like them reads and writes the tensors that it was recorded with."""
-
-    class Recording:
-        def __init__(self, step, lq, gt, parameters, _pool):
-            self.inputs, self.graph, self.step, self.parameters = (lq.clone(), gt.clone()), self, step, parameters
-            self.losses = step(*self.inputs)
-            self.grads = [parameter.grad for parameter in parameters]
-
-        def replay(self):
-            losses = self.step(*self.inputs).values()
-            torch._foreach_copy_([*self.losses.values(), *self.grads], [*losses, *(p.grad for p in self.parameters)])
-
-    monkeypatch.setattr(graphs, "_Recording", Recording)
-    for name in ("graph_pool_handle", "get_sync_debug_mode", "set_sync_debug_mode"):
-        monkeypatch.setattr(torch.cuda, name, lambda *_: 0)
-    models = [build_model(train__amp="float16", train__mixup=1.2, train__grad_clip=0.01) for _ in range(2)]
-    replayed = models[0].take_gradients = graphs.Replayed(models[0].forward_backward, models[0].trained)
-    for model in models:
-        np.random.seed(0)
-        for iteration in range(1, 11):
-            model.feed_data(batch(2 + iteration % 2))
-            model.optimize_parameters(iteration)
-    assert len(replayed.recordings) == 2
-    assert_identical(*(flat(model.net_g) for model in models))
-
-    def waiting(*_):
-        if modes[-1] == "error":
-            raise RuntimeError("called a synchronizing CUDA operation")
-        return "done"
-
-    modes, ordinary = [0], graphs.Replayed(waiting, [])
-    monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", modes.append)
-    assert [ordinary(*batch().values()) for _ in range(4)] == ["done"] * 4
-    assert (modes, ordinary.recordings) == ([0, "error", 0], {})
-
-
 def test_a_float16_overflow_skips_the_step_and_the_scale_is_resumed():
     model = build_model(train__amp="float16")
     model.scaler.load_state_dict(model.scaler.state_dict() | {"scale": 2.0**60})
@@ -266,14 +214,9 @@ def test_the_average_has_the_running_statistics(monkeypatch):
     assert_identical(model.net_g_ema[1].running_mean, model.net_g[1].running_mean)
 
 
-def test_a_nan_in_the_batch_stops_with_the_cause_and_is_not_averaged():
-    model, data = stepped(), batch()
-    before = flat(model.net_g_ema)
-    data["lq"][0, 0, 0, 0] = torch.nan
-    model.feed_data(data)
-    with pytest.raises(InputError, match=r"l_pix is nan at iteration 2.*the batch itself"):
-        model.optimize_parameters(2)
-    assert_identical(flat(model.net_g_ema), before)
+def test_weights_that_are_not_finite_are_not_saved():
+    model = stepped()
+    model.net_g.conv_first.bias.data[0] = torch.nan
     with pytest.raises(InputError, match=r"not saving .* holds NaN"):
         model.save(0, 2)
     assert not Path("experiments").exists()

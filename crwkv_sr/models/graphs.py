@@ -1,8 +1,9 @@
-"""Replaying a training step as a CUDA graph. On small patches, launching kernels takes longer than running them."""
+"""Replaying the stages of a training step as CUDA graphs. On small patches, launching kernels outlasts running them."""
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,58 +11,60 @@ from torch import Tensor
 from ..config.messages import blamed_on
 from .checkpoints import logger
 
-Step = Callable[[Tensor, Tensor], dict[str, Tensor]]
-
-_WARM_UP = 2  # ordinary calls for each shape before it is recorded, in which kernels are compiled and chosen
+_WARM_UP = 2  # ordinary calls for each shape, in which kernels are compiled and chosen. A watched one follows.
 
 
 class _Recording:
-    def __init__(self, step: Step, lq: Tensor, gt: Tensor, parameters: Sequence[Tensor], pool: object) -> None:
-        self.inputs, self.graph = (lq.clone(), gt.clone()), torch.cuda.CUDAGraph()
+    def __init__(self, stage: Callable[..., Any], arguments: Sequence[Any], pool: Any) -> None:
+        self.arguments = [given.clone() if isinstance(given, Tensor) else given for given in arguments]
+        self.graph = torch.cuda.CUDAGraph()
         # The loader's thread goes on pinning memory meanwhile, which the default mode would take for an error.
-        with torch.cuda.graph(self.graph, pool, capture_error_mode="thread_local"):  # type: ignore[arg-type]
-            self.losses = step(*self.inputs)
-        self.grads = [parameter.grad for parameter in parameters]
+        with torch.cuda.graph(self.graph, pool, capture_error_mode="thread_local"):
+            self.result = stage(*self.arguments)
+
+    def replay(self, arguments: Sequence[Any]) -> Any:
+        for fixed, given in zip(self.arguments, arguments, strict=True):
+            if isinstance(given, Tensor):
+                fixed.copy_(given)
+        self.graph.replay()
+        return self.result
 
 
 class Replayed:
-    """Stands in for `step(lq, gt)`, which sets the parameters' gradients afresh and returns its losses.
+    """Stands in for `stage`, whose work each call does exactly once. Its result lasts until the next call.
 
-    The step must launch the same kernels for every batch of one shape. Its results last until the next call.
+    Given tensors of the same shapes and equal other arguments, the stage must launch the same kernels. Whatever else
+    changes between calls must be in tensors that outlive them.
     """
 
-    def __init__(self, step: Step, parameters: Sequence[Tensor]) -> None:
-        self.step, self.parameters, self.pool = step, parameters, torch.cuda.graph_pool_handle()
-        self.calls: Counter[torch.Size] = Counter()
-        self.recordings: dict[torch.Size, _Recording] = {}
+    def __init__(self, stage: Callable[..., Any]) -> None:
+        self.stage, self.pool = stage, torch.cuda.graph_pool_handle()
+        self.calls: Counter[Hashable] = Counter()
+        self.recordable: set[Hashable] = set()
+        self.recordings: dict[Hashable, _Recording] = {}
 
-    def __call__(self, lq: Tensor, gt: Tensor) -> dict[str, Tensor]:
-        self.calls[lq.shape] += 1
-        if self.calls[lq.shape] == _WARM_UP + 1 and self._can_be_recorded(lq, gt):
+    def __call__(self, *arguments: Any) -> Any:
+        key = tuple(given.shape if isinstance(given, Tensor) else given for given in arguments)
+        if key not in self.recordable:
+            self.calls[key] += 1
+            return self._watched(key, arguments) if self.calls[key] == _WARM_UP + 1 else self.stage(*arguments)
+        if key not in self.recordings:
             with blamed_on("train:cuda_graph cannot record this step; set it to false"):
-                self.recordings[lq.shape] = _Recording(self.step, lq, gt, self.parameters, self.pool)
-        if lq.shape not in self.recordings:
-            return self.step(lq, gt)
-        recording = self.recordings[lq.shape]
-        for fixed, given in zip(recording.inputs, (lq, gt), strict=True):
-            fixed.copy_(given)
-        recording.graph.replay()
-        for parameter, grad in zip(self.parameters, recording.grads, strict=True):
-            parameter.grad = grad
-        return recording.losses
+                self.recordings[key] = _Recording(self.stage, arguments, self.pool)
+        return self.recordings[key].replay(arguments)
 
-    def _can_be_recorded(self, lq: Tensor, gt: Tensor) -> bool:
-        """Try the step with waiting for the GPU forbidden. A recording that fails can leave CUDA unusable."""
+    def _watched(self, key: Hashable, arguments: Sequence[Any]) -> Any:
+        """An ordinary call that shows whether the stage waits for the GPU. A failed recording can ruin CUDA's state."""
         mode = torch.cuda.get_sync_debug_mode()
-        with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
-            torch.cuda.set_sync_debug_mode("error")
+        with warnings.catch_warnings(record=True, action="always") as heard:
+            torch.cuda.set_sync_debug_mode("warn")
             try:
-                self.step(lq, gt)
-            except RuntimeError as error:
-                if "synchronizing" not in str(error):
-                    raise
-                logger.warning("Not replaying a CUDA graph: the network or a loss waits for the GPU.")
-                return False
+                result = self.stage(*arguments)
             finally:
                 torch.cuda.set_sync_debug_mode(mode)
-        return True
+        # Not "synchronizing" alone, which is also in the warning that this mode is a prototype.
+        if any("called a synchronizing" in str(warning.message) for warning in heard):
+            logger.warning("Not replaying a CUDA graph: a network or a loss waits for the GPU.")
+        else:
+            self.recordable.add(key)
+        return result

@@ -35,7 +35,12 @@ class Muon(torch.optim.Optimizer):
 
     The weights of linear layers and dense convolutions are orthogonalised, except the first (the stem) and the last
     (the head). Only layers' weights decay: no biases, norms, or per-channel vectors and tables.
+
+    As for torch's fused optimisers, a rate may be a tensor, and a step changes nothing while the tensor `found_inf`
+    is 1. The gradients must then be zero.
     """
+
+    found_inf: Tensor | None = None
 
     def __init__(
         self,
@@ -76,10 +81,13 @@ class Muon(torch.optim.Optimizer):
 
     def _muon(self, params: list[Tensor], grads: list[Tensor], group: dict[str, Any]) -> None:
         momenta = self._moments(params, "exp_avg")
-        torch._foreach_lerp_(momenta, grads, 1 - group["momentum"])
+        going = params[0].new_ones(()) if self.found_inf is None else 1 - self.found_inf
+        rate = going * group["lr"]
+        torch._foreach_mul_(momenta, 1 - going * (1 - group["momentum"]))
+        torch._foreach_add_(momenta, grads, alpha=1 - group["momentum"])
         directions = torch._foreach_lerp(grads, momenta, group["momentum"])  # Nesterov
         if group["weight_decay"]:
-            torch._foreach_mul_(params, 1 - group["lr"] * group["weight_decay"])
+            torch._foreach_mul_(params, 1 - rate * group["weight_decay"])
         # One batch for each shape, so the number of launches does not grow with the network's depth.
         by_shape = defaultdict(list)
         for index, p in enumerate(params):
@@ -88,10 +96,9 @@ class Muon(torch.optim.Optimizer):
             batch = torch.stack([directions[i] for i in indices]).flatten(2)
             rows, columns = batch.shape[1:]
             update = orthogonalise(batch) if rows <= columns else orthogonalise(batch.mT).mT
-            update = update.to(batch.dtype).contiguous().view(-1, *shape)
             # An orthogonal matrix has a root mean square of 1 / sqrt(its longer side).
-            rate = group["lr"] * ADAMW_RMS * max(rows, columns) ** 0.5
-            torch._foreach_add_([params[i] for i in indices], list(update), alpha=-rate)
+            update = update.to(batch.dtype).contiguous().mul_(rate * (ADAMW_RMS * max(rows, columns) ** 0.5))
+            torch._foreach_sub_([params[i] for i in indices], list(update.view(-1, *shape)))
 
     def _adamw(self, params: list[Tensor], grads: list[Tensor], group: dict[str, Any]) -> None:
         first, second, steps = (self._moments(params, name) for name in ("exp_avg", "exp_avg_sq", "step"))
@@ -99,5 +106,5 @@ class Muon(torch.optim.Optimizer):
         settings = {key: group[key] for key in ("lr", "weight_decay", "eps")}
         adamw(
             params, grads, first, second, [], steps,
-            fused=True, amsgrad=False, maximize=False, beta1=beta1, beta2=beta2, **settings,
+            fused=True, amsgrad=False, maximize=False, beta1=beta1, beta2=beta2, found_inf=self.found_inf, **settings,
         )  # fmt: skip

@@ -1,16 +1,14 @@
 """SRModel with a modern training step, for any registered network."""
 
 import math
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from basicsr.archs import build_network
-from basicsr.losses import build_loss
 from torch import Tensor, nn
-from torch.nn.parallel import DataParallel, DistributedDataParallel
+from torch.nn.parallel import DataParallel
 
 from ..archs import from_state
 from ..checkpoints.foreign import rebuild
@@ -20,12 +18,12 @@ from ..config.messages import blamed_on
 from ..errors import InputError
 from ..layers import Block
 from .checkpoints import logger
-from .evaluation import check_fit
-from .graphs import Replayed, Step
+from .graphs import Replayed
+from .objective import Figures, Objective
 from .safe_model import SafeModel
 from .scoring_model import ScoringModel
+from .updates import Average, Learner, average_over_processes
 
-_LOSSES = {"pixel_opt": "l_pix", "fft_opt": "l_fft", "perceptual_opt": "l_percep"}
 _GRAPHS = 256  # compiled graphs allowed: one for each kind of block, width and patch size
 
 
@@ -38,8 +36,22 @@ def _compiler_fault(device: torch.device) -> str | None:
     return None
 
 
+def _fetch(figures: Tensor) -> Callable[[], list[float]]:
+    """Start copying the figures to the host. Reading them later does not wait for work that was queued meanwhile."""
+    if not figures.is_cuda:
+        return figures.tolist
+    on_host, copied = figures.to("cpu", non_blocking=True), torch.cuda.Event()
+    copied.record()
+
+    def read() -> list[float]:
+        copied.synchronize()
+        return on_host.tolist()
+
+    return read
+
+
 class RestorationModel(ScoringModel):
-    """Mixed precision, clipping, accumulation, compilation, mixup and EMA; docs/training.md lists the options."""
+    """Mixed precision, clipping, accumulation, compilation, mixup, EMA and a critic: see docs/training.md."""
 
     OWN_STEP = True
 
@@ -74,10 +86,19 @@ class RestorationModel(ScoringModel):
                     parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
         return net
 
+    def model_to_device(self, net: nn.Module) -> nn.Module:
+        """Our step reduces its own gradients, as DistributedDataParallel cannot be recorded. Another's needs it."""
+        if self.opt["dist"] and type(self).optimize_parameters is RestorationModel.optimize_parameters:
+            return net.to(self.device)
+        return super().model_to_device(net)
+
     def init_training_settings(self) -> None:
         train, path = self.opt["train"], self.opt["path"]
         net = self.get_bare_model(self.net_g.train())
         on_gpu = self.device.type == "cuda"
+        self.net_d = self._new_critic()
+        self._from_first_process(nn.Module.parameters)
+        self._from_first_process(nn.Module.buffers)
 
         self.ema_decay = train["ema_decay"]
         if self.ema_decay > 0:
@@ -85,19 +106,7 @@ class RestorationModel(ScoringModel):
             self.net_g_ema.load_state_dict(net.state_dict())
             if path["resume_state"] is not None and path["pretrain_network_g"] is not None:
                 self.load_network(self.net_g_ema, path["pretrain_network_g"], True, "params_ema")
-            self.ema_pair: tuple[list[Tensor], list[Tensor]]
-            self.ema_pair = list(self.net_g_ema.parameters()), list(net.parameters())
-            self.buffer_owners = [
-                pair for pair in zip(self.net_g_ema.modules(), net.modules(), strict=True) if pair[1]._buffers
-            ]
-
-        self.criteria = {}
-        for key, name in _LOSSES.items():
-            if train[key]:
-                with blamed_on(f"train:{key}"):
-                    self.criteria[name] = build_loss(train[key]).to(self.device)
-        if not self.criteria:
-            raise InputError("train:pixel_opt is missing: there is no loss to train with")
+            self.average = Average(self.net_g_ema, net)
 
         amp = train["amp"]
         if amp == "auto":
@@ -106,15 +115,47 @@ class RestorationModel(ScoringModel):
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=amp == "float16")
         if self.amp_dtype is not None and isinstance(self.net_g, DataParallel):
             net.register_forward_pre_hook(self._pass_on_amp_dtype)
+        self.objective = Objective(train, self.net_d, self.device, self.amp_dtype)
         self.setup_optimizers()
         self.setup_schedulers()
-        self.trained = [p for group in self.optimizer_g.param_groups for p in group["params"]]
+        self.learners = [Learner(optimizer) for optimizer in self.optimizers]  # the generator's first
+        self.skip, self.ema_share = (torch.zeros((), device=self.device) for _ in range(2))
 
         if on_gpu if train["compile"] == "auto" else train["compile"]:
             self._compile(net, on_gpu)
-        self.take_gradients: Step = self.forward_backward
         if train["cuda_graph"] and on_gpu and net is self.net_g:  # neither wrapper for several GPUs can be recorded
-            self.take_gradients = Replayed(self.forward_backward, self.trained)
+            self._replay_stages()
+
+    def _new_critic(self) -> nn.Module | None:
+        if self.opt.get("network_d") is None:
+            return None
+        with blamed_on("network_d"):
+            net = build_network(self.opt["network_d"])
+        path = self.opt["path"]
+        if weights := path.get("pretrain_network_d"):
+            self.load_network(net, weights, path.get("strict_load_d", True), path.get("param_key_d", "params"))
+        self.print_network(net)
+        return net.to(self.device).train()
+
+    def setup_optimizers(self) -> None:
+        super().setup_optimizers()
+        if self.net_d is not None:
+            settings = dict(self.opt["train"]["optim_d"])
+            trained = [p for p in self.net_d.parameters() if p.requires_grad]
+            self.optimizer_d = self.get_optimizer(settings.pop("type"), trained, **settings)
+            self.optimizers.append(self.optimizer_d)
+
+    def _from_first_process(self, tensors_of: Callable[[nn.Module], Iterator[Tensor]]) -> None:
+        if self.opt["dist"]:
+            for net in filter(lambda net: net is not None, (self.net_g, self.net_d)):
+                for tensor in tensors_of(net):
+                    torch.distributed.broadcast(shared := tensor.detach().contiguous(), 0)
+                    tensor.detach().copy_(shared)
+
+    def _replay_stages(self) -> None:
+        stages = ["forward_backward", "clip"] + ["update"] * all(learner.recordable for learner in self.learners)
+        for name in stages:
+            setattr(self, name, Replayed(getattr(self, name)))
 
     def _pass_on_amp_dtype(self, *_: object) -> None:
         """DataParallel turns autocast on in its threads, but at the default type: float16, with no loss scaling."""
@@ -157,69 +198,80 @@ class RestorationModel(ScoringModel):
             if np.random.random() < train["mixup_share"]:
                 lq, gt = (images.lerp(images.roll(1, 0), weight) for images in (lq, gt))  # a batch is in random order
 
-        losses = self.take_gradients(lq, gt)
-        self.scaler.unscale_(self.optimizer_g)
-        norm = nn.utils.get_total_norm([p.grad for p in self.trained if p.grad is not None])
-        figures = losses | {"grad_norm": norm}
-        read_figures = self._fetch(torch.stack(list(figures.values())))
-        if train["grad_clip"]:
-            nn.utils.clip_grads_with_norm_(self.trained, train["grad_clip"], norm)
-        self.scaler.step(self.optimizer_g)
-        self.scaler.update()
+        generator_learns = current_iter > train["net_d_init_iters"] and current_iter % train["net_d_iters"] == 0
+        self.objective.move_to(current_iter)
+        for learner in self.learners:
+            learner.load_rates()
+        # The decay rises to its setting, or a short run's average would be largely its random start.
+        self.ema_share.fill_(1 - min(self.ema_decay, (1 + current_iter) / (10 + current_iter)))
 
-        self.log_dict = dict(zip(figures, read_figures(), strict=True))
-        self._stop_if_not_finite(current_iter)
-        if self.ema_decay > 0:
-            # The decay rises to its setting, or a short run's average would be largely its random start.
-            self.model_ema(min(self.ema_decay, (1 + current_iter) / (10 + current_iter)))
-
-    def forward_backward(self, lq: Tensor, gt: Tensor) -> dict[str, Tensor]:
-        """Leave the batch's gradients in `.grad` and return its losses. Nothing here waits for the device."""
-        self.optimizer_g.zero_grad()
-        pieces = list(zip(*(images.chunk(self.opt["train"]["accumulate"]) for images in (lq, gt)), strict=True))
-        totals: dict[str, Tensor] = {}
-        for index, (lq_piece, gt_piece) in enumerate(pieces, 1):
-            defer = index < len(pieces) and isinstance(self.net_g, DistributedDataParallel)
-            with self.net_g.no_sync() if defer else nullcontext():  # type: ignore[operator]
-                with torch.autocast(self.device.type, self.amp_dtype, enabled=self.amp_dtype is not None):
-                    output = self.net_g(lq_piece)
-                losses = self._losses(output.float(), gt_piece, len(lq_piece) / len(lq))
-                self.scaler.scale(torch.stack(list(losses.values())).sum()).backward()
-            totals = {name: loss.detach() + totals.get(name, 0) for name, loss in losses.items()}
-        return totals
-
-    def _losses(self, output: Tensor, gt: Tensor, share: float) -> dict[str, Tensor]:
-        """What a piece, which is this share of the batch, adds to each of the batch's losses."""
-        check_fit(output, gt, "datasets:train")
-        losses: dict[str, Tensor] = {}
-        for name, criterion in self.criteria.items():
-            result = criterion(output, gt)
-            terms = zip((name, "l_style"), result, strict=True) if isinstance(result, tuple) else [(name, result)]
-            weight = 1 if getattr(criterion, "reduction", None) == "sum" else share
-            losses |= {key: loss.mean() * weight for key, loss in terms if loss is not None}
-        return losses
-
-    def _fetch(self, figures: Tensor) -> Callable[[], list[float]]:
-        """Start copying the processes' mean to the host. Reading it later does not wait for work queued meanwhile."""
+        names, figures = self.forward_backward(lq, gt, generator_learns)
         if self.opt["dist"]:
-            torch.distributed.all_reduce(figures)
-            figures /= self.opt["world_size"]
-        if not figures.is_cuda:
-            return figures.tolist
-        on_host, copied = figures.to("cpu", non_blocking=True), torch.cuda.Event()
-        copied.record()
+            for flat in (*(flat for learner in self._learning(generator_learns) for flat in learner.flats), figures):
+                average_over_processes(flat)
+        read_figures = _fetch(self.clip(figures, generator_learns))
+        self.update(generator_learns)  # the device is busy with this while the host goes on to the next batch
+        norms = ["grad_norm"] * generator_learns + ["grad_norm_d"] * (self.net_d is not None)
+        self.log_dict = dict(zip([*names, *norms], read_figures(), strict=True))
+        self._stop_if_not_finite(current_iter)
 
-        def read() -> list[float]:
-            copied.synchronize()
-            return on_host.tolist()
+    def _learning(self, generator_learns: bool) -> list[Learner]:
+        return self.learners if generator_learns else self.learners[1:]
 
-        return read
+    # The three stages of a step, which `cuda_graph` records: none waits for the device, or keeps any state in Python.
+
+    def forward_backward(self, lq: Tensor, gt: Tensor, generator_learns: bool = True) -> tuple[list[str], Tensor]:
+        """Leave the batch's gradients in `.grad`, and return the names and the values of its figures."""
+        learners = self._learning(generator_learns)
+        for learner in learners:
+            learner.optimizer.zero_grad()
+        pieces = zip(*(images.chunk(self.opt["train"]["accumulate"]) for images in (lq, gt)), strict=True)
+        parts = [self._backward(*piece, len(piece[0]) / len(lq), generator_learns) for piece in pieces]
+        for learner in learners:
+            learner.gather()
+        return list(parts[0]), torch.stack([x for part in parts for x in part.values()]).view(len(parts), -1).sum(0)
+
+    def _backward(self, lq: Tensor, gt: Tensor, share: float, generator_learns: bool) -> Figures:
+        autocast = torch.autocast(self.device.type, self.amp_dtype, enabled=self.amp_dtype is not None)
+        with autocast, torch.set_grad_enabled(generator_learns):
+            output = self.net_g(lq).float()
+        # Cut here, the generator's losses reach no weight of the critic, and the critic's none of the generator.
+        judged = output.detach().requires_grad_(generator_learns)
+        losses = self.objective(judged, gt, share)
+        if losses.critic:
+            self._total(losses.critic).backward(inputs=self.learners[1].parameters, retain_graph=generator_learns)
+        if generator_learns:
+            output.backward(torch.autograd.grad(self._total(losses.generator), judged))
+        return {name: figure.detach() for part in losses for name, figure in part.items()}
+
+    def _total(self, losses: Figures) -> Tensor:
+        return self.scaler.scale(torch.stack(list(losses.values())).sum())
+
+    def clip(self, figures: Tensor, generator_learns: bool) -> Tensor:
+        """Return the figures with the gradients' norms added. Unless all are finite, `update` will change nothing."""
+        learners = self._learning(generator_learns)
+        for learner in learners:
+            self.scaler.unscale_(learner.optimizer)
+        self.scaler.update()
+        norms = torch.stack([nn.utils.get_total_norm(learner.flats) for learner in learners])
+        if generator_learns and (largest := self.opt["train"]["grad_clip"]):
+            torch._foreach_mul_(learners[0].flats, (largest / (norms[0] + 1e-6)).clamp(max=1))
+        figures = torch.cat([figures, norms])
+        self.skip.copy_(~figures.isfinite().all())
+        return figures
+
+    def update(self, generator_learns: bool) -> None:
+        """Take the optimisers' steps, and move the average."""
+        for learner in self._learning(generator_learns):
+            learner.step(self.skip)
+        if generator_learns and self.ema_decay > 0:
+            self.average.move(self.ema_share * (1 - self.skip))
 
     def _stop_if_not_finite(self, iteration: int) -> None:
         for name, value in self.log_dict.items():
             # Under float16 a gradient that overflows is routine: the scaler has skipped the step and backed off.
             if math.isfinite(value) or (
-                name == "grad_norm" and self.scaler.is_enabled() and self.scaler.get_scale() > 1e-9
+                name.startswith("grad_norm") and self.scaler.is_enabled() and self.scaler.get_scale() > 1e-9
             ):
                 continue
             if not (self.lq.isfinite().all() and self.gt.isfinite().all()):
@@ -229,11 +281,18 @@ class RestorationModel(ScoringModel):
                 cause += ", or train:amp: bfloat16" if self.scaler.is_enabled() else ""
             raise InputError(f"{name} is {value} at iteration {iteration}, and nothing of that step is saved: {cause}")
 
-    @torch.no_grad()
     def model_ema(self, decay: float = 0.999) -> None:
-        torch._foreach_lerp_(*self.ema_pair, 1 - decay)
-        for average, module in self.buffer_owners:  # running statistics are averages already
-            average._buffers.update(module._buffers)
+        """BasicSR's name, for a subclass with a step of its own."""
+        self.average.move(self.ema_share.fill_(1 - decay))
+
+    def dist_validation(self, dataloader: Any, current_iter: Any, tb_logger: Any, save_img: bool) -> None:
+        self._from_first_process(nn.Module.buffers)  # each has its own running statistics, and the first's are saved
+        super().dist_validation(dataloader, current_iter, tb_logger, save_img)
+
+    def save(self, epoch: int, current_iter: int) -> None:
+        if self.net_d is not None:
+            self.save_network(self.net_d, "net_d", current_iter)
+        super().save(epoch, current_iter)
 
     def training_state(self) -> dict[str, Any]:
         return super().training_state() | {"scaler": self.scaler.state_dict()}

@@ -10,6 +10,7 @@ from ..config.messages import blamed_on
 from ..config.types import with_numbers
 from ..errors import InputError
 from ..inference.tiling import check_tiling
+from .normalisation import normalisation
 from .optimizers import OPTIMIZERS
 from .schedules import SCHEDULES
 
@@ -33,16 +34,19 @@ def other_reader(model: Any) -> str | None:
 
 
 def check_settings(opt: Options, model: Any) -> None:
-    """Check `path`, `val`, `train` and `network_g` for a class of model, and fill in their defaults."""
+    """Check `path`, `val`, `train` and the networks for a class of model, and fill in their defaults."""
     known, reader = choices(), other_reader(model)
     sections = {key: opt[key] for key in schema.Model.model_fields if key in opt}
     if not opt["is_train"] and sections.get("val") is None:
         sections["val"] = {}
     opt |= checked(schema.Model, sections, shared_with=reader)
-    if opt.get("network_g") is not None:
-        opt["network_g"] = checked_call(with_numbers(opt["network_g"]), "network_g:", *known["network"])
+    for key in ("network_g", "network_d"):
+        if opt.get(key) is not None:
+            opt[key] = checked_call(with_numbers(opt[key]), f"{key}:", *known["network"])
     if opt["is_train"]:
         opt["train"] = _checked_train(with_numbers(opt.get("train")), model, known)
+        if model.OWN_STEP:
+            _check_objective(opt)
     if (val := opt.get("val")) is not None:
         with blamed_on("val:tile"):
             check_tiling(val["tile"], val["tile_overlap"])
@@ -53,7 +57,7 @@ def check_settings(opt: Options, model: Any) -> None:
             if "crop_border" in metric or metric["type"] in ("calculate_psnr", "calculate_ssim", "calculate_niqe"):
                 border = metric.get("crop_border") or 0
                 metric["crop_border"] = opt.get("scale", 1) if border == "scale" else border
-            if metric["type"] == "calculate_niqe":
+            if metric["type"] in ("calculate_niqe", "calculate_lpips", "calculate_dists"):
                 metric.setdefault("better", "lower")
 
 
@@ -68,4 +72,18 @@ def _checked_train(given: Any, model: Any, known: dict[str, Any]) -> Options:
         # Someone else's model may build an optimiser, schedule or loss that only it knows.
         if kind in known and train[key] is not None and (is_ours(model) or train[key].get("type") in [*known[kind][0]]):
             train[key] = checked_call(train[key], f"train:{key}:", *known[kind])
+    for name, loss in (train.get("losses") or {}).items() if model.OWN_STEP else ():
+        train["losses"][name] = loss and checked_call(loss, f"train:losses:{name}:", *known["loss"])
     return train
+
+
+def _check_objective(opt: Options) -> None:
+    train = opt["train"]
+    needed = {"network_d": opt.get("network_d"), "train:gan_opt": train["gan_opt"], "train:optim_d": train["optim_d"]}
+    missing = [key for key, section in needed.items() if section is None]
+    paced = train["net_d_iters"] > 1 or train["net_d_init_iters"]
+    if missing and (paced or len(missing) < len(needed)):
+        raise InputError(f"{missing[0]} is missing: training against a critic needs {', '.join(needed)}")
+    for key in ("sharpen_gt", "saturate"):
+        if train[key] and normalisation((opt.get("datasets") or {}).get("train") or {}):
+            raise InputError(f"train:{key} needs black at 0 and white at 1: datasets:train must have no mean or std")

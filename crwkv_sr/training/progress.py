@@ -2,8 +2,10 @@
 
 import logging
 import math
+import re
 import sys
 import time
+from collections import Counter
 
 from tqdm import tqdm
 
@@ -31,6 +33,7 @@ class Progress:
 
     def _restart(self) -> None:
         self.sums: dict[str, float] = {}
+        self.counts: Counter[str] = Counter()  # a generator may sit out some steps
         self.steps, self.waited, self.since = 0, 0.0, time.perf_counter()
 
     def step(self, iteration: int, waited: float) -> None:
@@ -39,16 +42,20 @@ class Progress:
             if name.startswith("l_") and not math.isfinite(value):  # a stock model, which does not look itself
                 raise InputError(f"{name} is {value} at iteration {iteration}, and nothing of that step is saved")
             self.sums[name] = self.sums.get(name, 0) + value
+        self.counts.update(figures.keys())
         self.steps, self.waited = self.steps + 1, self.waited + waited
-        loss = sum(value for name, value in self.sums.items() if name.startswith("l_")) / self.steps
+        loss = sum(mean for name, mean in self._means().items() if re.match("l_(?!d_)", name))  # not a critic's
         self.bar.set_postfix_str(f"loss {loss:.4g}", refresh=False)
         self.bar.update()
         if iteration % self.frequency == 0:
             self._report(iteration)
 
+    def _means(self) -> dict[str, float]:
+        return {name: total / self.counts[name] for name, total in self.sums.items()}
+
     def _report(self, iteration: int) -> None:
-        totals = self.sums | {"time": time.perf_counter() - self.since, "data_time": self.waited}
-        means = {name: value / self.steps for name, value in totals.items()}
+        means = self._means()
+        means |= {"time": (time.perf_counter() - self.since) / self.steps, "data_time": self.waited / self.steps}
         means["lr"] = self.model.get_current_learning_rate()[0]
         # On a terminal the bar tells this already, so it goes to the file alone.
         log = logging.getLogger("basicsr") if sys.stderr.isatty() else logger

@@ -49,6 +49,8 @@ def resume(opt: Options, auto_resume: bool) -> dict[str, Any] | None:
 
 def _networks(opt: Options, file: Path, state: dict[str, Any]) -> dict[str, Path]:
     keys = {"network_g", *(key for key in opt if key.startswith("network_") and opt[key])}
+    if len(state["optimizers"]) == 1:  # a critic was added since: the state is whole, and the model will refuse it
+        keys.discard("network_d")
     labels = [key.removeprefix("network_") for key in keys - set(opt["path"].get("ignore_resume_networks") or ())]
     return {label: file.parents[1] / "models" / f"net_{label}_{state['iter']}.pth" for label in labels}
 
