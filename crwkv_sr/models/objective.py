@@ -1,5 +1,6 @@
 """What a run minimises: its losses, and those of its critic if it has one. docs/training.md lists the options."""
 
+import inspect
 from typing import NamedTuple
 
 import torch
@@ -64,6 +65,8 @@ class Objective:
         if not self.criteria:
             raise InputError("train:pixel_opt is missing: there is no loss to train with")
         self.perceptual, self.gan = self.criteria.pop("l_percep", None), self.criteria.pop("l_g_gan", None)
+        if self.gan is not None and "is_disc" not in inspect.signature(self.gan.forward).parameters:
+            raise InputError(f"train:gan_opt must be a loss on a critic's verdict, such as GANLoss, not {self.gan}")
         self.gan_share = torch.ones((), device=device)
 
     def move_to(self, iteration: int) -> None:
