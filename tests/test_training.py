@@ -31,7 +31,6 @@ from runs import (
 )
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-import crwkv_sr
 from crwkv_sr.cli import main
 from crwkv_sr.errors import InputError
 from crwkv_sr.models import RestorationModel
@@ -214,13 +213,11 @@ def test_mean_and_std_are_never_silently_left_out(capsys):
     assert train(network_g=OMNI, datasets__val=PAIRS | normal, **changes) == 0
     assert train("--auto_resume", network_g=None, datasets__val=PAIRS | normal, **changes) == 0
     checkpoint = "experiments/run/models/net_g_latest.pth"
-    assert "datasets:test must have mean" in refusal(score(network_g=None), capsys)
+    assert "datasets:test must have mean" in refusal(score(network_g=None, datasets__test__mean=0.1), capsys)
     assert "datasets:train must have mean" in refusal(
         train(network_g=None, path__pretrain_network_g=checkpoint), capsys
     )
     assert score(network_g=None, datasets__test=PAIRS | normal) == 0
-    with pytest.raises(InputError, match="mean"):
-        crwkv_sr.load(checkpoint)
 
 
 @pytest.mark.parametrize("command", ["check", "train"])

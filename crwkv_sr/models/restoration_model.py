@@ -10,9 +10,7 @@ from basicsr.archs import build_network
 from torch import Tensor, nn
 from torch.nn.parallel import DataParallel
 
-from ..archs import from_state
-from ..checkpoints.foreign import rebuild
-from ..checkpoints.loading import read_state
+from ..checkpoints.loading import rebuild
 from ..config import Options
 from ..config.messages import blamed_on
 from ..errors import InputError
@@ -75,9 +73,7 @@ class RestorationModel(ScoringModel):
             with blamed_on("network_g"):
                 net = build_network(self.opt["network_g"])
         elif (weights := self.opt["path"]["pretrain_network_g"]) is not None:
-            state = read_state(weights)
-            with blamed_on(weights):
-                net = from_state(state)
+            net = rebuild(weights)
         else:
             raise InputError("network_g is missing, and there is no path:pretrain_network_g to rebuild it from")
         if self.is_train and self.opt["train"]["channels_last"]:
