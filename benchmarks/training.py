@@ -54,6 +54,7 @@ def finetune(args: argparse.Namespace, root: Path) -> None:
 
 
 def overhead(args: argparse.Namespace, root: Path) -> None:
+    from crwkv_sr.memory import keep_freed_memory
     from crwkv_sr.models import RestorationModel
     from crwkv_sr.training.loop import train
     from crwkv_sr.training.options import read_options
@@ -69,6 +70,7 @@ def overhead(args: argparse.Namespace, root: Path) -> None:
 
         return call
 
+    keep_freed_memory()  # as the command does
     print(f"{'ms a step':34} {'passes':>8} {'update':>8} {'data, log':>10} {'overhead':>9}")
     for recipe, size, batch, steps in (
         ("omnirwkvsr_small", 64, 4, 60),

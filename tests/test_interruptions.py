@@ -15,7 +15,9 @@ from unittest import mock
 
 import pytest
 import torch
-from runs import OMNI, assert_identical, refusal, state, train, weights, write_options, write_pairs
+from basicsr.models.sr_model import SRModel
+from runs import GAN, OMNI, assert_identical, refusal, state, train, weights, write_options, write_pairs
+from tapes import use_tapes
 
 from crwkv_sr.cli import main
 from crwkv_sr.models import RestorationModel
@@ -210,8 +212,15 @@ def _rank(folder, rank, port, name, stop_at):
     step = RestorationModel.optimize_parameters
 
     def watched(model, iteration):
-        step(model, iteration)
-        torch.save(model.net_g.module.state_dict(), f"rank_{rank}.pth")
+        if model.opt["train"]["cuda_graph"] and iteration == model.resumed_at + 1:
+            use_tapes()
+            model._replay_stages()
+        with mock.patch("torch.distributed.all_reduce", wraps=torch.distributed.all_reduce) as reduce:
+            step(model, iteration)
+        assert reduce.call_count == len(model.optimizers) + 1  # a flat gradient for each, and the figures
+        if model.opt["train"]["cuda_graph"] and iteration > model.resumed_at + 3:
+            assert model.forward_backward.recordings and model.clip.recordings and model.update.recordings
+        torch.save(model.net_g.state_dict(), f"rank_{rank}.pth")
         if (rank, iteration) == (1, stop_at):
             os.kill(os.getpid(), signal.SIGTERM)
 
@@ -265,6 +274,30 @@ def test_two_processes_train_as_one_stop_together_and_resume():
     assert_identical(weights(), weights("pair"))
     for rank in (0, 1):
         assert_identical(dict(torch.load(f"rank_{rank}.pth")), weights()["params"])
+
+
+def test_two_processes_with_a_critic_replay_their_steps_train_as_one_and_resume():
+    changes = GAN | {"model_type": "RestorationModel", "train__total_iter": 10, "train__grad_clip": 0.01}
+    changes |= {"train__optim_g__eps": 1e-4, "train__optim_d__eps": 1e-4}  # or rounding decides a tiny gradient's step
+    assert train(name="alone", **changes) == 0
+    write_options(datasets__train__batch_size_per_gpu=2, train__cuda_graph=True, **changes)
+    assert [two_ranks("pair"), two_ranks("run", stop_at=5), two_ranks("run")] == [[0, 0], [143, 143], [0, 0]]
+    for label in "gd":
+        alone, pair, resumed = (weights(name, label=label)["params"] for name in ("alone", "pair", "run"))
+        torch.testing.assert_close(pair, alone, rtol=1e-3, atol=1e-5)
+        assert_identical(resumed, pair)
+    assert_identical(dict(torch.load("rank_1.pth")), weights()["params"])
+
+
+def test_a_subclass_with_a_step_of_its_own_still_has_its_gradients_reduced(monkeypatch):
+    class Own(RestorationModel):
+        optimize_parameters = SRModel.optimize_parameters
+
+    monkeypatch.setattr("crwkv_sr.models.safe_model.DistributedDataParallel", lambda net, **_: [net])
+    net, models = torch.nn.Identity(), [cls.__new__(cls) for cls in (RestorationModel, Own)]
+    for model in models:
+        model.opt, model.is_train, model.device = {"dist": True}, True, torch.device("cpu")
+    assert [model.model_to_device(net) for model in models] == [net, [net]]
 
 
 def test_slurm_gets_a_long_timeout_and_workers_that_share_the_cache(monkeypatch):

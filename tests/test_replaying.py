@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 from runs import CRITIC, OMNI, assert_identical, batch, build_model
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from tapes import use_tapes
+from torch.utils._pytree import tree_map
 
 from crwkv_sr import ops
 from crwkv_sr.errors import InputError
@@ -19,39 +19,9 @@ CHANGING = {"train__warmup_iter": 5, "train__mixup": 1.2, "train__grad_clip": 0.
 pytestmark = pytest.mark.usefixtures("workspace")
 
 
-class Tape(TorchDispatchMode):
-    """Like a graph, it replays operators on the tensors and numbers that they were recorded with, and runs no Python.
-
-    It refuses what a graph cannot hold: reading a value, or making a tensor from the host's.
-    """
-
-    def __init__(self):
-        super().__init__()
-        self.calls, self.fresh = [], True
-
-    def __torch_dispatch__(self, operator, _, args=(), kwargs=None):
-        assert not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operator.tags), operator
-        assert operator is not torch.ops.aten.lift_fresh.default
-        result = operator(*args, **kwargs or {})
-        if not operator.is_view and operator.namespace != "profiler":
-            self.calls.append((operator, args, kwargs or {}, result))
-        return result
-
-    @torch.no_grad()
-    def replay(self):
-        calls, self.fresh = [] if self.fresh else self.calls, False  # unlike a graph, it worked as it recorded
-        for operator, args, kwargs, result in calls:
-            for recorded, new in zip(tree_leaves(result), tree_leaves(operator(*args, **kwargs)), strict=True):
-                if torch.is_tensor(new) and new.data_ptr() != recorded.data_ptr():
-                    recorded.copy_(new)
-
-
 @pytest.fixture(autouse=True)
 def tapes(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", Tape)
-    monkeypatch.setattr(torch.cuda, "graph", lambda tape, *_, **__: tape)
-    for name in ("graph_pool_handle", "get_sync_debug_mode", "set_sync_debug_mode"):
-        monkeypatch.setattr(torch.cuda, name, lambda *_: 0)
+    use_tapes(monkeypatch.setattr)
 
 
 def trained(steps, replayed, sizes=(2,), **changes):
@@ -71,7 +41,7 @@ def trained(steps, replayed, sizes=(2,), **changes):
 def everything(model):
     nets = [net.state_dict() for net in (model.net_g, model.net_g_ema, model.net_d) if net is not None]
     moments = [optimizer.state_dict()["state"] for optimizer in model.optimizers]
-    return torch.utils._pytree.tree_map(torch.clone, [nets, moments])
+    return tree_map(torch.clone, [nets, moments])
 
 
 @pytest.mark.parametrize(

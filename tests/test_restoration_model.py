@@ -16,6 +16,7 @@ from crwkv_sr.inference.tiling import self_ensemble, tiled
 from crwkv_sr.models import RestorationModel
 from crwkv_sr.training.options import read_options
 
+RECIPES = [f"{net}_{kind}" for net in ("crwkv", "omnirwkvsr") for kind in ("paper", "small", "short")]
 SGD = {"type": "SGD", "lr": 1.0}
 
 pytestmark = pytest.mark.usefixtures("workspace")
@@ -146,10 +147,10 @@ def test_compile_auto_does_without_a_compiler_that_fails():
     assert_identical(flat(lenient.net_g), flat(stepped().net_g))
 
 
-@pytest.mark.parametrize("recipe", ["crwkv_paper", "crwkv_small", "omnirwkvsr_paper", "omnirwkvsr_small"])
-def test_the_recipes_replay_graphs_and_compile_nothing(recipe):
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_the_recipes_mix_precision_replay_graphs_and_compile_nothing(recipe):
     train = read_options(recipe, is_train=True)["train"]
-    assert (train["cuda_graph"], train["compile"]) == (True, False)
+    assert (train["amp"], train["cuda_graph"], train["compile"]) == ("auto", True, False)
 
 
 def test_a_float16_overflow_skips_the_step_and_the_scale_is_resumed():

@@ -4,6 +4,7 @@ import logging
 import re
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -34,7 +35,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from crwkv_sr.cli import main
 from crwkv_sr.errors import InputError
 from crwkv_sr.models import RestorationModel
+from crwkv_sr.training import loop
 from crwkv_sr.training.loader import Batches
+from crwkv_sr.training.options import read_options
 
 pytestmark = pytest.mark.usefixtures("workspace")
 
@@ -151,6 +154,12 @@ def test_a_full_host_costs_no_training(method, allocate, monkeypatch, capsys):
     assert files("experiments/run/training_states") == ["3.state"]
     assert train("--auto_resume") == 0
     assert_identical(weights(), weights("unbroken"))
+
+
+def test_training_from_python_leaves_the_allocator_and_cudnn_as_they_were(monkeypatch):
+    monkeypatch.setattr("crwkv_sr.memory._GLIBC", glibc := mock.Mock())
+    loop.train(read_options(write_options(train__total_iter=1), is_train=True))
+    assert (glibc.mallopt.called, torch.backends.cudnn.benchmark) == (False, False)
 
 
 def test_the_log_is_whole_though_basicsrs_logger_was_used_before():

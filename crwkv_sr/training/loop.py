@@ -11,7 +11,6 @@ from torch.utils.data import DataLoader
 
 from ..config import Options
 from ..errors import InputError, out_of_memory
-from ..memory import keep_freed_memory
 from ..models.checkpoints import logger
 from . import outputs
 from .board import Board
@@ -36,9 +35,8 @@ def train(opt: Options, *, launcher: str = "none", auto_resume: bool = False, re
             if opt["logger"]["use_tb_logger"]:
                 board = stack.enter_context(Board(outputs.board_folder(opt), run.done))
         from_first(None)  # no process writes before the folder is ready
+        stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
         torch.backends.cudnn.benchmark = True
-        if run.model.device.type == "cpu":
-            keep_freed_memory()
         _loop(run, board, resuming)
         run.model.save(-1, -1)
         latest = Path(opt["path"]["models"], "net_g_latest.pth")

@@ -43,7 +43,7 @@ train:
   scheduler: {type: HoldDecayLR, hold: 192000, eta_min: 1.0e-6, shape: cosine}
   pixel_opt: {type: L1Loss} # MSELoss, PSNRLoss, or the authors' {type: CharbonnierLoss, eps: 1.0e-6}
   amp: auto # bfloat16 on a GPU; ~ for float32
-  cuda_graph: true # on one GPU, replays each step's kernels as one graph
+  cuda_graph: true # on GPUs, replays each step's kernels
 
 val:
   val_freq: 8000

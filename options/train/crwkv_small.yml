@@ -42,7 +42,8 @@ train:
   scheduler: {type: HoldDecayLR, hold: 0.3, eta_min: 1.0e-5, shape: linear}
   pixel_opt: {type: L1Loss}
   grad_clip: 1.0
-  cuda_graph: true # on one GPU, replays each step's kernels as one graph
+  amp: auto # bfloat16 on a GPU; ~ for float32
+  cuda_graph: true # on GPUs, replays each step's kernels
 
 val:
   val_freq: 1000

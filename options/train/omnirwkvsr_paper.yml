@@ -51,7 +51,7 @@ train:
   optim_g: {type: Adam, lr: 1.0e-4}
   pixel_opt: {type: L1Loss}
   amp: auto # bfloat16 on a GPU; ~ for float32
-  cuda_graph: true # on one GPU, replays each step's kernels as one graph
+  cuda_graph: true # on GPUs, replays each step's kernels
 
 val:
   val_freq: 10000

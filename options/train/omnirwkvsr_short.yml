@@ -41,6 +41,8 @@ train:
   optim_g: {type: Muon, lr: 4.0e-3}
   scheduler: {type: HoldDecayLR, hold: 0.3, eta_min: 1.0e-5, shape: linear}
   pixel_opt: {type: L1Loss}
+  amp: auto # bfloat16 on a GPU; ~ for float32
+  cuda_graph: true # on GPUs, replays each step's kernels
 
 val:
   val_freq: 10000
