@@ -144,7 +144,8 @@ def batch(size=4, side=16, seed=1):
 
 
 def weights(name="run", iteration="latest", label="g"):
-    return torch.load(f"experiments/{name}/models/net_{label}_{iteration}.pth", weights_only=True)
+    saved = torch.load(f"experiments/{name}/models/net_{label}_{iteration}.pth", weights_only=True)
+    return {key: value for key, value in saved.items() if key.startswith("params")}
 
 
 def state(name="run", iteration=8):

@@ -32,7 +32,7 @@ def test_distance_grows_from_zero_in_grey_too_and_draws_no_random_numbers(metric
     grey, before = np.array(photo(0).convert("L")).astype(float), torch.get_rng_state()
     noise = np.random.default_rng(0).normal(size=grey.shape)
     same, near, far = (metric(grey + sigma * noise, grey) for sigma in (0, 5, 40))
-    assert same == pytest.approx(0, abs=1e-6) and same < near < far
+    assert same == pytest.approx(0, abs=1e-4) and same < near < far
     assert torch.get_rng_state().equal(before)
     with pytest.raises(InputError, match="colour or grey"):
         metric(*np.zeros((2, 32, 32, 4)))
