@@ -12,24 +12,24 @@ datasets:
     sources:
       - {dataroot_gt: datasets/photos/edges, weight: 35}
       - {dataroot_gt: datasets/photos/details, weight: 12}
-      - {dataroot_gt: datasets/photos/halved, weight: 14, zoom: 1}
-      - {dataroot_gt: datasets/photos/CID22, weight: 9}
-      - {dataroot_gt: datasets/photos/Sun-Hays80, weight: 9}
-      - {dataroot_gt: datasets/photos/General100, weight: 4}
-      - {dataroot_gt: datasets/photos/DIV2K_x4, weight: 3}
+      - {dataroot_gt: datasets/photos/whole, weight: 39, zoom: 1}
       - {dataroot_gt: datasets/photos/patterns, weight: 4}
       # Soft pictures, which must stay soft.
-      - {dataroot_gt: datasets/photos/CID22, weight: 5, zoom: [1.3, 1.6, 2, 3]}
+      - {dataroot_gt: datasets/photos/whole, weight: 5, zoom: [1.3, 1.6, 2, 3]}
       - {dataroot_gt: datasets/photos/details, weight: 5, zoom: [1.3, 1.6, 2, 3]}
+      # Screenshots: as they were taken, and as the web passes them on.
+      - {dataroot_gt: datasets/photos/screens/x4, weight: 8, dataroot_lq: datasets/photos/screens/x1, use_rot: false}
+      - {dataroot_gt: datasets/photos/screens/x4, weight: 2, zoom: 1, use_rot: false}
     degradation: photo
     gt_size: 192
     zoom: [1, 1, 1, 0.8, 0.6]
     grey: 0.05
+    margins: 0.08
     skip_small: true
     by_area: true
     use_hflip: true
     use_rot: true
-    cache_mb: 4000
+    cache_mb: 3000
     batch_size_per_gpu: 6
     num_worker_per_gpu: 0
   val: {name: held_out, type: RestorationDataset, dataroot_gt: datasets/photos/held_out, degradation: photo}
@@ -47,18 +47,20 @@ path:
   pretrain_network_g: photo-x4
 
 train:
-  total_iter: 2500
+  total_iter: 2000
   warmup_iter: 100
-  optim_g: {type: Muon, lr: 8.0e-4, weight_decay: 0.03}
+  optim_g: {type: Muon, lr: 6.0e-4, weight_decay: 0.03}
   scheduler: {type: HoldDecayLR, hold: 0.2, eta_min: 1.0e-5, shape: linear}
   pixel_opt: {type: PSNRLoss, loss_weight: 0.01, toY: true, eps: 3.0e-5} # soft pictures count as much as sharp ones
   fft_opt: {type: FFTLoss, loss_weight: 1.5, norm: ortho} # on RGB, so it alone holds the colours
+  saturate: true # so that white and black can come out pure
   grad_clip: 1.0
   ema_decay: 0.998
+  amp: auto
   cuda_graph: true
 
 val:
-  val_freq: 2500
+  val_freq: 1000
   save_img: false
   metrics:
     psnr: {type: calculate_psnr, crop_border: scale, test_y_channel: true}

@@ -12,11 +12,7 @@ datasets:
     sources:
       - {dataroot_gt: datasets/photos/edges, weight: 52}
       - {dataroot_gt: datasets/photos/details, weight: 9}
-      - {dataroot_gt: datasets/photos/halved, weight: 10}
-      - {dataroot_gt: datasets/photos/CID22, weight: 6}
-      - {dataroot_gt: datasets/photos/Sun-Hays80, weight: 7}
-      - {dataroot_gt: datasets/photos/General100, weight: 6}
-      - {dataroot_gt: datasets/photos/DIV2K_x4, weight: 3}
+      - {dataroot_gt: datasets/photos/whole, weight: 32}
       - {dataroot_gt: datasets/photos/patterns, weight: 7}
     degradation: bicubic
     gt_size: 96
@@ -51,6 +47,7 @@ train:
   fft_opt: {type: FFTLoss, loss_weight: 1.5, norm: ortho} # on RGB, so it alone holds the colours
   grad_clip: 1.0
   ema_decay: 0.998
+  amp: auto
   cuda_graph: true
 
 val:

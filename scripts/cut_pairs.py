@@ -1,0 +1,72 @@
+"""Cut real pairs, noisy and clean, into the squares that `bundled_denoise` reads. docs/model-card.md describes them.
+
+python scripts/cut_pairs.py PolyU/OriginalImages --without Sony -o datasets/PolyU_train
+"""
+
+import argparse
+import heapq
+from pathlib import Path
+
+import cv2
+import numpy as np
+from cut_photos import detail, read, save, squares
+
+from crwkv_sr import images
+from crwkv_sr.data import pairing, pixels
+from crwkv_sr.errors import InputError
+
+SIDE, PER_PAIR = 384, 20
+RIM = 4  # of a square, which registering fills with a mirror image
+
+
+def registered(clean: np.ndarray, noisy: np.ndarray) -> np.ndarray:
+    """`clean` where `noisy` lies, and in its light: between shots a tripod moves by half a pixel, and lamps flicker."""
+    moved = clean = clean.astype(np.float32)
+    shift = np.zeros(2)
+    for _ in range(3):
+        grey, error = (cv2.GaussianBlur(x.mean(2), (0, 0), 1) for x in (moved, noisy - moved))
+        slopes = np.stack([slope.ravel() for slope in np.gradient(grey)[::-1]])
+        damping = 0.05 * grey.size * np.eye(2)  # a blank wall stays where it is
+        shift -= np.linalg.solve(slopes @ slopes.T + damping, slopes @ (error - error.mean()).ravel())
+        motion = np.column_stack([np.eye(2), shift])
+        moved = cv2.warpAffine(
+            clean, motion, clean.shape[1::-1], flags=cv2.INTER_LANCZOS4, borderMode=cv2.BORDER_REFLECT
+        )
+    return moved + cv2.GaussianBlur(noisy - moved, (0, 0), 24)
+
+
+def cut(folder: Path, without: str | None, out: Path) -> None:
+    if out.exists():
+        raise InputError(f"{out} exists already")
+    files = {str(path.relative_to(folder).with_suffix("")): path for path in images.find_images(folder)}
+    targets, inputs = pairing.split_roles([name for name in files if not without or without not in name])
+    if len(inputs) < 2:
+        raise InputError(f"{folder}: at least two pairs are needed, with names such as a_real and a_mean")
+    rng, count = np.random.default_rng(0), 0
+    for number, (noisy_name, clean_name) in enumerate(partners(targets, inputs)):
+        pairs = zip(*(squares(read(files[name]), SIDE) for name in (clean_name, noisy_name)), strict=True)
+        place = out / "held_out" if number % 8 == 1 else out
+        for target, noisy in heapq.nlargest(PER_PAIR, pairs, key=lambda pair: detail(pair[0])):
+            clean = registered(target, noisy)
+            louder = clean + rng.uniform(1.2, 2) * (noisy - clean)
+            for name, square in {"gt": clean, "noisy": noisy, "louder": louder}.items():
+                save(place / name, [pixels.quantise(square[RIM:-RIM, RIM:-RIM], noisy.dtype)], count)
+            count += 1
+
+
+def partners(targets: list[str], inputs: list[str]) -> list[tuple[str, str]]:
+    """Each input with its target. A target without an input is passed over."""
+    found = {pairing._without_role(name): name for name in targets}
+    return [(name, found[key]) for name in inputs if (key := pairing._without_role(name)) in found]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--without", metavar="TEXT", help="leave out the files whose names hold this")
+    parser.add_argument("-o", "--output", type=Path, required=True, help="a new folder")
+    args = parser.parse_args()
+    try:
+        cut(args.folder.expanduser(), args.without, args.output.expanduser())
+    except InputError as error:
+        parser.error(str(error))
