@@ -86,7 +86,8 @@ class Dataset(Source, Loader):
     name: Any = if_given()  # BasicSR's own scripts take any
     sources: Several[MixedSource] | None = None
     gt_size: Several[Annotated[int, Within(1, 16384)]] | None = None
-    color: Annotated[Literal["rgb", "grey", "gray", "y"], BeforeValidator(lambda name: str(name).lower())] = "rgb"
+    color: Annotated[Literal["rgb", "grey", "gray", "y", "y8"], BeforeValidator(lambda name: str(name).lower())] = "rgb"
+    value_range: Annotated[list[Annotated[float, Within(-1e38, 1e38)]], Field(min_length=2, max_length=2)] | None = None
     mean: Several[Annotated[float, Within(-255, 255)]] = 0
     std: Several[Annotated[float, Within(1e-6, 255)]] = 1
     seed: Annotated[int, Within(0, 2**63 - 1)] = 0
