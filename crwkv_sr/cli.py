@@ -10,10 +10,12 @@ from collections.abc import Sequence
 from crwkv_sr import commands
 from crwkv_sr.errors import InputError, out_of_memory
 from crwkv_sr.kernels.cpu.runtime import deferring
+from crwkv_sr.memory import keep_freed_memory
 from crwkv_sr.version import __version__
 
 PROGRAM = "crwkv-sr"
 _BRIEF = ("restore", "export")  # whose work may take less time than starting does
+_TRAINING = ("train", "finetune", "ablate", "demo")
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -42,6 +44,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     if args.command is None:
         parser.exit(2, parser.format_help())
+    if args.command in _TRAINING:
+        keep_freed_memory()
     try:
         return _run_briefly(args) if argv is None and args.command in _BRIEF else args.run(args)
     except InputError as error:

@@ -24,9 +24,12 @@ _TABLE = (
     Bundled("sr-x2", "bicubic", 2),
     Bundled("sr-x3", "bicubic", 3),
     Bundled("sr-x4", "bicubic", 4),
+    Bundled("sr-x2-large", "bicubic", 2),
+    Bundled("sr-x4-large", "bicubic", 4),
     Bundled("denoise", "denoise", 1),
     Bundled("photo-x2", "photo", 2),
     Bundled("photo-x4", "photo", 4),
+    Bundled("sharp-x4", "sharp", 4),
 )
 BUNDLED = {model.name: model for model in _TABLE}
 
