@@ -31,7 +31,7 @@ SIZES = [
 each_operator = pytest.mark.parametrize("name", OPERATORS)
 each_differentiable = pytest.mark.parametrize("name", [name for name in FUSED if OPERATORS[name].differentiable])
 each_fused = pytest.mark.parametrize("name", FUSED)
-CPU_ONLY = {"conv", "join", "enlarge"}
+CPU_ONLY = {"conv", "join", "enlarge", "crm_tokens", "crm_finish"}
 each_on_triton = pytest.mark.parametrize("name", [name for name in FUSED if name not in CPU_ONLY])
 each_backend = pytest.mark.parametrize("backend", ["numba", pytest.param("triton", marks=needs_triton)])
 

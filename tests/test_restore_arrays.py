@@ -1,6 +1,3 @@
-from contextlib import nullcontext
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 import skimage.data
@@ -13,7 +10,7 @@ from PIL import Image
 import crwkv_sr
 from crwkv_sr.archs import CRWKV, OmniRWKVSR
 from crwkv_sr.errors import InputError
-from crwkv_sr.inference import pipeline, precision
+from crwkv_sr.inference import precision
 from crwkv_sr.inference.resampling import bicubic, resized, resized_strips
 
 pytestmark = pytest.mark.usefixtures("in_float32")
@@ -100,7 +97,7 @@ def test_views_and_read_only_arrays_are_taken():
 
 def test_tiles_are_close_to_the_whole_image_and_counted():
     image, calls = noise(70, 112, 3), []
-    tiles = crwkv_sr.restore(enlarger(), image, tile=48, progress=lambda *call: calls.append(call))
+    tiles = crwkv_sr.restore(enlarger(), image, tile=48, overlap=16, progress=lambda *call: calls.append(call))
     assert 0 < np.abs(tiles - crwkv_sr.restore(enlarger(), image, tile=0)).max() < 1 / 255
     assert calls == [(3, 6), (6, 6)]  # those of one size in a row share a call
 
@@ -120,8 +117,6 @@ def test_with_the_ensemble_turning_the_image_turns_the_result():
         (noise(3, 8, 8), "channels last"),
         (noise(0, 8, 3), "H x W"),
         (noise(1, 8, 8, 3), "H x W"),
-        (noise(8, 8) * 255, "0..1"),
-        (noise(8, 8) * np.nan, "0..1"),
         (np.zeros((8, 8), np.int64), "int64"),
         (torch.zeros(8, 8), "a tensor must be"),
         (torch.zeros(8, 8, 3), "a tensor must be"),
@@ -185,7 +180,7 @@ def test_a_chain_rounds_only_at_its_end():
     image, calls = (noise(20, 30, 3) * 255).astype(np.uint8), []
     exact = crwkv_sr.restore(enlarger(), crwkv_sr.restore(enlarger(), image / 255, tile=48), tile=48) * 255
     result = crwkv_sr.restore([enlarger(), enlarger()], image, tile=48, progress=lambda *call: calls.append(call))
-    assert np.abs(result - exact).max() <= 0.501 and calls == [(1, 3), (2, 3), (3, 3)]
+    assert np.abs(result - exact).max() <= 0.501 and calls == [(1, 3), (3, 3)]
 
 
 @pytest.mark.parametrize("strength", [0, 0.3])
@@ -256,16 +251,3 @@ def test_bfloat16_is_the_default_where_it_is_faster_and_within_68_db_of_float32(
     assert np.array_equal(crwkv_sr.restore(net, image), lowered)
     assert np.array_equal(crwkv_sr.restore(net, image, precision="float32"), exact)
     assert precision.compute_dtype(torch.nn.Sequential(net), "auto") == torch.float32
-
-
-@pytest.mark.parametrize(
-    ("has_bfloat16", "free", "expected"), [(True, 80, (torch.bfloat16, 8)), (False, 1, (torch.float32, 1))]
-)
-def test_a_gpu_gets_bfloat16_and_batches_if_it_has_the_means(monkeypatch, has_bfloat16, free, expected):
-    monkeypatch.setattr(torch.cuda, "device", nullcontext)
-    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: has_bfloat16)
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free * 2**30, 0))
-    weight = SimpleNamespace(dtype=torch.float32, device=torch.device("cuda"))
-    net = enlarger()
-    monkeypatch.setattr(net, "parameters", lambda: iter([weight]))
-    assert (precision.compute_dtype(net, "auto"), pipeline.batch_size(weight.device, 512)) == expected

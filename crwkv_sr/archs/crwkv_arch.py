@@ -1,21 +1,20 @@
 """CRWKV: Chen et al., "Multi-View Learning with Context-Guided Receptance for Image Denoising", arXiv 2505.02705."""
 
-from collections.abc import Callable, Sequence
-from typing import Literal, TypeVar
+from collections.abc import Sequence
+from typing import Literal
 
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.overrides import wrap_torch_function
 
 from ..config.types import Count, Size, check_arguments
 from ..errors import InputError
 from ..layers import CRM, Block, ChannelMix, Conv, Depth, FrequencyMix, Stage, TokenShift
 from ..layers.resampling import shuffle_beside, unshuffle
-from .switches import Switches, check_images
-
-_Map = TypeVar("_Map")
+from .switches import Network, Switches, check_images
 
 
-class CRWKV(nn.Module):
+class CRWKV(Network):
     """A four-level U-Net of RWKV blocks that predicts a correction to its input.
 
     num_blocks: blocks at each level, in the encoder and again in the decoder; the last is the latent level.
@@ -95,28 +94,23 @@ class CRWKV(nn.Module):
         return TokenShift(dim=dim, pattern=self._shift) if self._shift_in in (part, "both") else None
 
     def forward(self, image: Tensor) -> Tensor:
-        check_images(image, self.in_channels)
-        if image.shape[0] == 0:  # which torch's FFT and pixel_unshuffle do not take
-            return image[:, :1].repeat(1, self.out_channels, 1, 1)
-        return self.flow(image, lambda step, *maps: step(*maps))
-
-    def flow(self, image: _Map, run: Callable[..., _Map]) -> _Map:
-        """Take every step through `run(step, *maps)`, by which the tiles of a large picture keep in step."""
-        x = run(self.stem, run(self._padded, image))
+        x = self.stem(_padded(image, self.in_channels, self.size_multiple))
         skips = []
         for encoder, down in zip(self.encoders, self.downs, strict=True):
-            skips.append(run(encoder, x))
-            x = run(unshuffle, run(down, skips[-1]))
-        x = run(self.latent, x)
+            x = encoder(x)
+            skips.append(x)
+            x = unshuffle(down(x))
+        x = self.latent(x)
         for level in (2, 1, 0):
-            x = run(shuffle_beside, run(self.ups[level], x), skips.pop())
-            x = run(self.decoders[level], run(self.reduces[level], x))
-        return run(self._corrected, image, run(self.head, run(self.refinement, x)))
-
-    def _padded(self, image: Tensor) -> Tensor:
-        below, after = (-side % self.size_multiple for side in image.shape[2:])
-        return F.pad(image, (0, after, 0, below), mode="replicate").permute(0, 2, 3, 1)
-
-    def _corrected(self, image: Tensor, head: Tensor) -> Tensor:
-        correction = head.permute(0, 3, 1, 2)[..., : image.shape[2], : image.shape[3]]
+            x = shuffle_beside(self.ups[level](x), skips.pop())
+            x = self.decoders[level](self.reduces[level](x))
+        correction = self.head(self.refinement(x)).permute(0, 3, 1, 2)[..., : image.shape[2], : image.shape[3]]
         return (image + correction if self.in_channels == self.out_channels else correction).contiguous()
+
+
+@wrap_torch_function(lambda image, channels, multiple: (image,))  # one step, where tiling records `forward`
+def _padded(image: Tensor, channels: int, multiple: int) -> Tensor:
+    """A channels-last map of the image, whose border is repeated until `multiple` divides its sides."""
+    check_images(image, channels)
+    below, after = (-side % multiple for side in image.shape[2:])
+    return F.pad(image, (0, after, 0, below), mode="replicate").permute(0, 2, 3, 1)

@@ -11,12 +11,12 @@ from ..config.types import Count, Size, check_arguments
 from ..errors import InputError
 from ..layers import MLP, VRSM, Block, ChannelMix, Conv, Depth, OmniShift, Stage, TokenShift
 from ..layers.resampling import add_conv, enlarge
-from .switches import Switches, check_images
+from .switches import Network, Switches, check_images
 
 _VARIANCE_FLOOR = 1e-4  # keeps a flat image's rounding noise from being blown up to unit spread
 
 
-class OmniRWKVSR(nn.Module):
+class OmniRWKVSR(Network):
     """Residual groups of RWKV-6 blocks at the input's size, then a pixel shuffle.
 
     depths: blocks in each group.
@@ -95,8 +95,9 @@ class OmniRWKVSR(nn.Module):
     def forward(self, image: Tensor) -> Tensor:
         check_images(image, self.in_channels)
         mean = image.mean((2, 3), keepdim=True)
-        spread = torch.sqrt((image - mean).square().mean((1, 2, 3), keepdim=True) + _VARIANCE_FLOOR)
-        x = shallow = self.stem(((image - mean) / spread).permute(0, 2, 3, 1))
+        centred = image - mean
+        spread = torch.sqrt(centred.square().mean((1, 2, 3), keepdim=True) + _VARIANCE_FLOOR)
+        x = shallow = self.stem((centred / spread).permute(0, 2, 3, 1))
         for group, conv in zip(self.groups, self.group_convs, strict=True):
             x = add_conv(x, conv, group(x))
         detail = self.head(add_conv(shallow, self.body_conv, x))

@@ -57,17 +57,15 @@ def run(args: argparse.Namespace) -> int:
     from crwkv_sr.files.planning import plan
     from crwkv_sr.files.task import Output
     from crwkv_sr.images.formats import by_suffix
-    from crwkv_sr.inference import tiling
     from crwkv_sr.inference.recipe import Recipe, Settings
     from crwkv_sr.memory import keep_freed_memory
 
-    tile = tiling.TILE if args.tile is None else args.tile
     settings = Settings(
         scale=args.scale,
         size=args.size,
         strength=args.strength,
-        tile=tile,
-        overlap=min(tiling.OVERLAP, max(tile, 0) // 4) if args.overlap is None else args.overlap,
+        tile=args.tile,
+        overlap=args.overlap,
         ensemble=args.ensemble,
         precision=args.precision,
     )

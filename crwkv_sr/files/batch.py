@@ -157,7 +157,7 @@ class _Batch:
             self._bar.set_description_str(f"{place}: {tasks[index].job.source.name}", refresh=False)
             self._bar.update(passed + done / tiles - self._bar.n)
 
-        return pipeline.run_together(tasks[0].steps, [task.pixels for task in tasks], show, unbounded=True)
+        return pipeline.run_together(tasks[0].steps, [task.pixels for task in tasks], show)
 
     def _write(self, task: Task, result: np.ndarray) -> None:
         if lost := task.write(result):

@@ -33,15 +33,7 @@ def _weights(net: Network) -> bytes:
 class Record:
     def __init__(self, source: bytes, steps: Steps, *output_settings: object) -> None:
         """Whatever has an effect on the result counts, but for the device."""
-        settings = steps.settings
-        how = (
-            steps.size,
-            float(settings.strength),
-            settings.tile,
-            settings.overlap,
-            settings.ensemble,
-            settings.precision,
-        )
+        how = steps.size, steps.settings.decisive()
         self._source = _hash(source)
         self._recipe = _hash(self._source, *map(_weights, steps.networks), repr((how, output_settings)).encode())
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from crwkv_sr import images
 from crwkv_sr.atomic import replacing
@@ -14,9 +15,9 @@ from crwkv_sr.files.record import Record
 from crwkv_sr.images import encoding
 from crwkv_sr.images.decoding import upright
 from crwkv_sr.images.pixels import with_depth
-from crwkv_sr.inference.levels import find_levels
 from crwkv_sr.inference.recipe import Recipe
 from crwkv_sr.inference.resampling import resized
+from crwkv_sr.inference.values import Values
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,7 +88,7 @@ class Task:
     def _comparison(self, result: np.ndarray) -> bytes:
         pair = np.hstack([resized(self.pixels, result.shape[:2]), result])
         colours = 3 if pair.shape[2] >= 3 else 1
-        white = find_levels(self.pixels[..., :colours], unbounded=True).white
+        white = Values(torch.from_numpy(self.pixels[..., :colours]).permute(2, 0, 1)).levels[0].white
         if pair.dtype != np.uint8:  # as the networks saw it: 12 bits in 16 would look black
             pair = np.dstack([with_depth(pair[..., :colours], 16, white), with_depth(pair[..., colours:], 16)])
         return encoding.encode(pair, "PNG", encoding.stripped(self._meta))[0]

@@ -1,1 +1,1 @@
-"""Running trained networks: loading, tiling, image files and export. Nothing here needs BasicSR."""
+"""One picture through a chain of networks: its values, precision, tiles and size. Nothing here needs BasicSR."""

@@ -1,160 +1,155 @@
-"""Running a recipe's steps on pictures of one size. Between the steps a picture is float32 [C, rows, W] strips."""
+"""Running a recipe's steps on pictures of one size, each an [H, W, C] array or a tensor on any device."""
 
-import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from fractions import Fraction
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from crwkv_sr.errors import InputError
-from crwkv_sr.inference import transparency
-from crwkv_sr.inference.levels import Levels, find_levels
-from crwkv_sr.inference.precision import compute_dtype, computing_in, why_not_finite
-from crwkv_sr.inference.recipe import Network, Settings, Steps
+from crwkv_sr.inference import replay, transparency
+from crwkv_sr.inference.judging import Judgement, is_neutral, judge
+from crwkv_sr.inference.precision import weight_of
+from crwkv_sr.inference.recipe import Steps, evaluating
 from crwkv_sr.inference.resampling import resized_bands, resized_rows, resized_strips, store
-from crwkv_sr.inference.tiling import TILE, restored_strips, spans
+from crwkv_sr.inference.stage import Stage
+from crwkv_sr.inference.tiling.progress import Progress, Report
+from crwkv_sr.inference.values import Values
 
-Progress = Callable[[int, int], object]
+__all__ = ["Judgement", "Report", "judge", "run", "run_together"]
 
-_MAX_BATCH = 8
-_BYTES_PER_PIXEL = 8192  # a generous bound on what a bundled network holds at once for a tile
-_BAND_VALUES = 2**21  # the steps after a network take this many at a time, which stay in the cache
-_CPU_PIXELS = 2**16  # up to which tiles share a call on a CPU; any more, and a smaller tile would save no memory
+_Pixels = TypeVar("_Pixels", np.ndarray, Tensor)
+_RETRIES = 4
 
 
-def run(steps: Steps, pixels: np.ndarray, progress: Progress | None = None, *, unbounded: bool = False) -> np.ndarray:
-    """Restore [H, W, C] pixels, keeping their dtype. If `unbounded`, floating point may have any range."""
-    return run_together(steps, [pixels], progress, unbounded=unbounded)[0]
+def run(
+    steps: Steps, pixels: _Pixels, progress: Report | None = None, *, judgement: Judgement | None = None
+) -> _Pixels:
+    """Restore a picture, keeping its kind, dtype and device. The frames of one file share a `judgement`."""
+    return run_together(steps, [pixels], progress, judgement=judgement)[0]
 
 
 @torch.inference_mode()
 def run_together(
-    steps: Steps, pictures: Sequence[np.ndarray], progress: Progress | None = None, *, unbounded: bool = False
-) -> list[np.ndarray]:
+    steps: Steps, pictures: Sequence[_Pixels], progress: Report | None = None, *, judgement: Judgement | None = None
+) -> list[_Pixels]:
     """`run` for each of some pictures of one size. Small ones share the networks' calls."""
-    canvases = [_Canvas(steps, pixels, unbounded) for pixels in pictures]
+    if not pictures:
+        return []
+    size = pictures[0].shape[0], pictures[0].shape[1]
+    stages = _stages(steps, size)
+    canvases = [_Canvas(steps, stages, pixels, judgement or Judgement.of(steps, pixels)) for pixels in pictures]
     alike = defaultdict(list)
     for canvas in canvases:
-        alike[canvas.levels, canvas.colours.shape[2], canvas.colours.dtype].append(canvas)
-    finished = 0
-
-    def report(done: int, total: int) -> None:
-        if progress:
-            progress(finished * total + len(group) * done, len(pictures) * total)
-
-    for waiting in alike.values():
-        count = _pictures_per_call(steps, *pictures[0].shape[:2])
-        for start in range(0, len(waiting), count):
-            group = waiting[start : start + count]
-            for strips in _restored(steps, [canvas.colours for canvas in group], group[0].levels, report):
-                for canvas, strip in zip(group, strips.chunk(len(group)), strict=True):
-                    canvas.add(strip)
-            finished += len(group)
+        alike[canvas.values.peak, canvas.values.pixels.dtype, len(canvas.values.pixels)].append(canvas)
+    count = min((stage.tiling.pictures for stage in stages), default=1)
+    counter = Progress(progress, len(pictures) * sum(stage.tiles for stage in stages))
+    with evaluating(steps.networks):
+        for waiting in alike.values():
+            for start in range(0, len(waiting), count):
+                _restore_in_what_is_free(steps, stages, waiting[start : start + count], counter)
     return [canvas.finish() for canvas in canvases]
 
 
+def _restore_in_what_is_free(steps: Steps, stages: list[Stage], group: list["_Canvas"], progress: Progress) -> None:
+    """Other programs may hold most of a card. If it runs out of memory, the pictures start again in less of it."""
+    done, tiles = progress.done, [stage.tiles for stage in stages]
+    for _ in range(_RETRIES):
+        with suppress(torch.OutOfMemoryError):
+            return _restore(steps, stages, group, progress, tiles)
+        replay.forget()
+        progress.done, stages = done, [replace(stage, share=stage.share / 4) for stage in stages]
+    _restore(steps, stages, group, progress, tiles)
+
+
+def _stages(steps: Steps, size: tuple[int, int]) -> list[Stage]:
+    stages: list[Stage] = []
+    if steps.settings.overall_strength:
+        for net, strength in zip(steps.networks, steps.strengths, strict=True):
+            stages.append(Stage(net, strength, steps.settings, *(stages[-1].size if stages else size)))
+    return stages
+
+
+def _restore(steps: Steps, stages: list[Stage], group: list["_Canvas"], progress: Progress, tiles: list[int]) -> None:
+    """Fill the canvases. Each network judges its whole input, which is not rounded; the last gives strips."""
+    pictures, peak = [canvas.values.pixels for canvas in group], group[0].values.peak
+    x = torch.stack(pictures) if len(group) > 1 else pictures[0][None]
+    strips: Iterable[Tensor] = (strip / peak for strip in resized_bands(x.flatten(0, 1), steps.size))
+    for stage, worth in zip(stages, tiles, strict=True):
+        progress.stage = Fraction(len(group) * worth)
+        strips = _clipped(stage.strips(x, peak, progress), group)
+        if stage is not stages[-1]:
+            x, peak = _gathered(strips, stage, x).unflatten(0, (len(group), -1)), 1
+        elif stage.size != steps.size:
+            strips = resized_strips(strips, stage.size[0], steps.size)
+    top = 0
+    for strip in strips:
+        for canvas, part in zip(group, strip.chunk(len(group)), strict=True):
+            canvas.add(part, top)
+        top += strip.shape[1]
+
+
+def _clipped(strips: Iterable[Tensor], group: list["_Canvas"]) -> Iterator[Tensor]:
+    """From [B, C, rows, W] to [BC, rows, W], with each picture kept to its range."""
+    for strip in strips:
+        for canvas, part in zip(group, strip, strict=True):
+            canvas.values.clip_(part)
+        yield strip.flatten(0, 1)
+
+
+def _gathered(strips: Iterable[Tensor], stage: Stage, x: Tensor) -> Tensor:
+    """A stage's whole result. It stays on the network's card if it takes little of that, and else lies beside x."""
+    shape, top = (len(x) * stage.bands_from(x.shape[1]), *stage.size), 0
+    stays = stage.room is not None and 4 * np.prod(shape) <= stage.room / 4
+    whole = torch.empty(shape, dtype=torch.float32, device=weight_of(stage.net).device if stays else x.device)
+    for strip in strips:
+        whole[:, top : top + strip.shape[1]] = strip
+        top += strip.shape[1]
+    return whole
+
+
 class _Canvas:
-    """One picture: the `colours` that the networks are to see, and its result, which fills from the top down."""
+    """One picture: the `values` that the networks are to see, and its result."""
 
-    def __init__(self, steps: Steps, pixels: np.ndarray, unbounded: bool) -> None:
-        self._steps, self._pixels, self._has_alpha = steps, pixels, pixels.shape[2] % 2 == 0
-        colours = transparency.visible_colours(pixels, steps.size) if self._has_alpha else pixels
-        if _is_neutral(colours[::16]) and _is_neutral(colours):
-            colours = colours[..., :1]  # a black-and-white photo saved as RGB must not come back tinted
-        self.levels = find_levels(colours, unbounded=unbounded)
-        self.colours, self._excess = self.levels.split(colours)
-        self._result, self._top = np.empty((*steps.size, pixels.shape[2]), pixels.dtype), 0
-
-    def add(self, strip: Tensor) -> None:
-        size, strength = self._steps.size, self._steps.settings.strength
-        rows = range(self._top, self._top + strip.shape[1])
-        if 0 < strength < 1 and self._steps.networks:
-            strip = resized_rows(self.colours, size, rows).to(strip).lerp_(strip, strength)
-        if self._excess is not None:
-            strip += resized_rows(self._excess, size, rows).to(strip)
-        store(strip.clamp_(self.levels.low, self.levels.high), self._result[rows.start :])
-        for channel in range(len(strip), self._result.shape[2] - self._has_alpha):
-            self._result[rows.start : rows.stop, :, channel] = self._result[rows.start : rows.stop, :, 0]
-        self._top = rows.stop
-
-    def finish(self) -> np.ndarray:
+    def __init__(self, steps: Steps, stages: list[Stage], pixels: np.ndarray | Tensor, judgement: Judgement) -> None:
+        self._steps, self._has_alpha, self._is_array = steps, judgement.has_alpha, isinstance(pixels, np.ndarray)
+        self._pixels = torch.as_tensor(pixels)
+        colours = self._pixels
         if self._has_alpha:
-            transparency.add_alpha(self._result, self._pixels)
-        return self._result
+            colours = torch.from_numpy(transparency.visible_colours(colours.numpy(force=True), steps.size)).to(
+                colours.device
+            )
+        stored = colours.shape[2]
+        if judgement.may_be_grey and is_neutral(colours):
+            colours = colours[..., :1]  # a black-and-white photo saved as RGB must not come back tinted
+        bands = colours.shape[2]
+        for stage in stages:
+            bands = stage.bands_from(bands)
+        self.values = Values(colours.permute(2, 0, 1), judgement.value_range, judgement.nodata)
+        self._bands, self._strength = max(bands, stored), steps.settings.overall_strength if stages else 1
+        shape = *steps.size, self._bands + self._has_alpha
+        if isinstance(pixels, np.ndarray):  # NumPy asks for large pages
+            self._result = torch.from_numpy(np.empty(shape, pixels.dtype))
+        else:
+            self._result = pixels.new_empty(shape)
 
+    def add(self, strip: Tensor, top: int) -> None:
+        """Take the rows from `top` on, [C, rows, W] in the networks' units, and use them up."""
+        size, values, rows = self._steps.size, self.values, range(top, top + strip.shape[1])
+        if self._strength < 1:
+            plain = resized_rows(values.pixels, size, rows, device=strip.device) / values.peak
+            strip = torch.lerp(plain, strip, self._strength)
+        if values.excess is not None:
+            strip += resized_rows(values.excess, size, rows, device=strip.device)
+        store(values.stored(strip, top, size[0]).expand(self._bands, -1, -1), self._result[top:])
 
-def _is_neutral(colours: np.ndarray) -> bool:
-    return all(np.array_equal(colours[..., 0], colours[..., c]) for c in range(1, colours.shape[2]))
-
-
-def _restored(steps: Steps, pictures: list[np.ndarray], levels: Levels, progress: Progress) -> Iterator[Tensor]:
-    """The networks' results at the final size, in the pictures' own units, with each picture's channels in turn."""
-    settings, (height, width, channels) = steps.settings, pictures[0].shape
-    if not steps.networks or settings.strength == 0:
-        yield from map(torch.cat, zip(*(resized_bands(colours, steps.size) for colours in pictures), strict=True))
-        return
-    tiles = []
-    for net in steps.networks:
-        tiles.append(math.prod(len(spans(side, settings.tile, settings.overlap)) for side in (height, width)))
-        height, width = height * net.upscale, width * net.upscale
-
-    def strips(index: int, source: Tensor) -> Iterator[Tensor]:
-        def report(done: int, total: int) -> None:
-            progress(sum(tiles[:index]) + done * tiles[index] // total, sum(tiles))
-
-        for strip in _network_strips(steps.networks[index], source, levels.white, settings, report):
-            yield strip.mul_(levels.white).clamp_(levels.low, levels.high)
-
-    source = torch.from_numpy(np.stack(pictures) if len(pictures) > 1 else pictures[0][None]).permute(0, 3, 1, 2)
-    for index, net in enumerate(steps.networks[:-1]):  # each network judges its whole input, which is not rounded
-        shape = len(pictures) * channels, *(side * net.upscale for side in source.shape[2:])
-        whole, top = source.new_empty(shape, dtype=torch.float32), 0
-        for strip in strips(index, source):
-            whole[:, top : top + strip.shape[1]] = strip
-            top += strip.shape[1]
-        source = whole.unflatten(0, (-1, channels))
-    last = strips(len(tiles) - 1, source)
-    yield from last if (height, width) == steps.size else resized_strips(last, height, steps.size)
-
-
-def _network_strips(
-    net: Network, source: Tensor, white: float, settings: Settings, report: Progress
-) -> Iterator[Tensor]:
-    """Run a grey or colour network on grey or colour pictures, [B, 1 or 3, H, W], and keep the pictures' channels."""
-    weight, channels = next(net.parameters()), source.shape[1]
-    x = source.flatten(0, 1)[:, None] if net.in_channels == 1 else source.expand(-1, 3, -1, -1)
-    dtype = compute_dtype(net, settings.precision)
-    options = {"tile": settings.tile, "overlap": settings.overlap, "batch": batch_size(weight.device, settings.tile)}
-    strips = restored_strips(net, x, peak=white, ensemble=settings.ensemble, progress=report, **options)
-    while True:
-        with computing_in(dtype, weight):  # left again before each yield, so that it does not reach the caller
-            strip = next(strips, None)
-        if strip is None:
-            return
-        for band in strip.split(max(32, _BAND_VALUES // strip[:, :, 0].numel()), 2):
-            if not band.sum().isfinite():
-                raise InputError(why_not_finite(net, dtype))
-            yield band.mean(1) if net.out_channels > channels else band.flatten(0, 1).clone()
-        del strip, band  # before the next row of tiles is computed
-
-
-def batch_size(device: torch.device, tile: int) -> int:
-    """How many tiles run at once. A CPU gains only from several small ones."""
-    if tile == 0:
-        return 1
-    if device.type != "cuda":
-        return max(1, _CPU_PIXELS // tile**2)
-    free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return max(1, min(_MAX_BATCH, free // (tile**2 * _BYTES_PER_PIXEL)))
-
-
-def _pictures_per_call(steps: Steps, height: int, width: int) -> int:
-    """As many as take no more memory than a large picture's tiles would, in any of the networks."""
-    counts, tile = [], min(steps.settings.tile or TILE, TILE)
-    for net in steps.networks:
-        room = batch_size(next(net.parameters()).device, tile) * tile**2
-        counts.append(max(1, room // (height * width)))
-        height, width = height * net.upscale, width * net.upscale
-    return min(counts, default=1)
+    def finish(self) -> np.ndarray | Tensor:
+        if self._has_alpha:
+            result = self._result.numpy(force=True)
+            transparency.add_alpha(result, self._pixels.numpy(force=True))
+            self._result = torch.from_numpy(result).to(self._result.device)
+        return self._result.numpy() if self._is_array else self._result

@@ -6,6 +6,7 @@ The filters are Pillow's. They run in torch, which has all the cores and the GPU
 import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from torch.nn import functional as F
 Size = tuple[int, int]  # height, width
 Filter = Callable[[Tensor], Tensor]  # a weight for each distance, in pixels of the smaller picture
 
+_Pixels = TypeVar("_Pixels", np.ndarray, Tensor)
 _SUPPORT = 3  # the distance from which on every filter is 0
 _ROWS = 256
 
@@ -27,34 +29,42 @@ def bicubic(x: Tensor) -> Tensor:
     return torch.where(x < 1, (1.5 * x - 2.5) * x * x + 1, ((2.5 - 0.5 * x) * x - 4) * x + 2) * (x < 2)
 
 
-def resized_rows(pixels: np.ndarray, size: Size, rows: range, kernel: Filter = lanczos) -> Tensor:
-    """These rows of `pixels`, [H, W, C], resized to `size`; as float32 [C, rows, W']."""
-    sources = _taps(len(pixels), size[0], kernel)[0]
+def resized_rows(
+    planes: Tensor, size: Size, rows: range, kernel: Filter = lanczos, device: torch.device | None = None
+) -> Tensor:
+    """These rows of `planes`, [C, H, W] of any type, resized to `size`; as float32 [C, rows, W'] on `device`."""
+    sources = _taps(planes.shape[1], size[0], kernel)[0]
     first, last = int(sources[rows.start, 0]), int(sources[rows.stop - 1, -1])
-    window = torch.from_numpy(pixels[first : last + 1].transpose(2, 0, 1).astype(np.float32, order="C"))
-    return _resize(window, first, len(pixels), size, rows, kernel)
+    window = planes[:, first : last + 1].to(device).to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+    return _resize(window, first, planes.shape[1], size, rows, kernel)
 
 
-def resized_bands(pixels: np.ndarray, size: Size, kernel: Filter = lanczos) -> Iterator[Tensor]:
+def resized_bands(planes: Tensor, size: Size, kernel: Filter = lanczos) -> Iterator[Tensor]:
     """All of `resized_rows`, from the top down."""
     for top in range(0, size[0], _ROWS):
-        yield resized_rows(pixels, size, range(top, min(top + _ROWS, size[0])), kernel)
+        yield resized_rows(planes, size, range(top, min(top + _ROWS, size[0])), kernel)
 
 
-def resized(pixels: np.ndarray, size: Size, kernel: Filter = lanczos) -> np.ndarray:
-    """`pixels`, [H, W, C], at `size`, in the same dtype."""
-    result = np.empty((*size, pixels.shape[2]), pixels.dtype)
-    for top, band in zip(range(0, size[0], _ROWS), resized_bands(pixels, size, kernel), strict=True):
-        store(band if pixels.dtype.kind == "f" else band.clamp_(0, np.iinfo(pixels.dtype).max), result[top:])
+def resized(pixels: _Pixels, size: Size, kernel: Filter = lanczos) -> _Pixels:
+    """`pixels`, an [H, W, C] array or tensor, at `size`, in the same dtype."""
+    if isinstance(pixels, np.ndarray):
+        return resized(torch.from_numpy(np.require(pixels, requirements="CW")), size, kernel).numpy()
+    result = pixels.new_empty((*size, pixels.shape[2]))
+    for top, band in zip(range(0, size[0], _ROWS), resized_bands(pixels.permute(2, 0, 1), size, kernel), strict=True):
+        if not pixels.is_floating_point():
+            band.clamp_(torch.iinfo(pixels.dtype).min, torch.iinfo(pixels.dtype).max).round_()
+        store(band.to(pixels.dtype), result[top:])
     return result
 
 
-def store(strip: Tensor, pixels: np.ndarray) -> None:
-    """Put [C, rows, W] into the first rows and channels of [H, W, C] pixels, rounding it in place if they are whole."""
-    target = torch.from_numpy(pixels)
-    planes = (strip if target.is_floating_point() else strip.round_()).to(target.dtype).numpy(force=True)
-    for channel, plane in enumerate(planes):  # several times as fast as one copy whose innermost loop has three steps
-        pixels[: len(plane), :, channel] = plane
+def store(strip: Tensor, pixels: Tensor) -> None:
+    """Put [C, rows, W] into the first rows and channels of [H, W, C] pixels of the same type, on any device."""
+    target = pixels[: strip.shape[1], :, : len(strip)].permute(2, 0, 1)
+    if strip.is_cpu and len(strip) <= 4:  # several times as fast as one copy whose innermost loop has three steps
+        for source, plane in zip(strip, target, strict=True):
+            plane.copy_(source)
+    else:
+        target.copy_(strip)
 
 
 def resized_strips(strips: Iterable[Tensor], height: int, size: Size) -> Iterator[Tensor]:

@@ -17,13 +17,13 @@ from crwkv_sr.images.decoding import check_unit_range, upright
 from crwkv_sr.images.encoding import as_pillow, turned_upright
 from crwkv_sr.images.picture import Metadata
 from crwkv_sr.inference import pipeline
-from crwkv_sr.inference.precision import Precision
+from crwkv_sr.inference.precision import Precision, weight_of
 from crwkv_sr.inference.recipe import Model, Network, Recipe, Settings
-from crwkv_sr.inference.tiling import OVERLAP, TILE
 
 __all__ = ["Network", "restore"]
 
 _Models = Model | Sequence[Model] | None
+_DTYPES = ("uint8", "uint16", "int16", "int32", "float16", "bfloat16", "float32", "float64")
 _Kind = TypeVar("_Kind", np.ndarray, Tensor, Image.Image)
 
 
@@ -37,9 +37,9 @@ def restore(  # type: ignore[misc]
     *,
     scale: float | None = None,
     size: tuple[int, int] | None = None,
-    strength: float = 1,
-    tile: int = TILE,
-    overlap: int = OVERLAP,
+    strength: float | Sequence[float] = 1,
+    tile: int | None = None,
+    overlap: int | None = None,
     ensemble: bool = False,
     precision: Precision = "auto",
     device: str | torch.device | None = None,
@@ -60,7 +60,7 @@ def restore(  # type: ignore[misc]
     settings = Settings(
         scale=scale, size=size, strength=strength, tile=tile, overlap=overlap, ensemble=ensemble, precision=precision
     )
-    placed: list[Tensor] = [next(model.parameters()) for model in models if isinstance(model, torch.nn.Module)]
+    placed: list[Tensor] = [weight_of(model) for model in models if isinstance(model, torch.nn.Module)]
     placed += [image] if isinstance(image, Tensor) else []
     recipe = Recipe.of(models, settings, placed[0].device if placed and device is None else choose_device(device))
     if isinstance(image, np.ndarray):
@@ -74,36 +74,41 @@ def restore(  # type: ignore[misc]
     raise InputError(f"image must be a NumPy array, a tensor, a PIL image or a path, not {type(image).__name__}")
 
 
-def _arrays(recipe: Recipe, batch: np.ndarray, progress: pipeline.Progress | None) -> list[np.ndarray]:
-    """Each picture of [B, H, W, C] is judged on its own."""
-    if batch.dtype.type not in (np.uint8, np.uint16, np.float16, np.float32, np.float64):
-        raise InputError(f"image must be uint8, uint16 or float, not {batch.dtype}")
-    steps = recipe.steps(*batch.shape[1:3])
-    # Added noise overshoots 0..1 a little; values in 0..255 are a mistake.
-    if batch.dtype.kind == "f" and batch.size and not -1 <= batch.min() <= batch.max() <= 2:
-        raise InputError(f"a float image must be in 0..1, but this one runs from {batch.min():g} to {batch.max():g}")
-    return pipeline.run_together(steps, list(np.require(batch, batch.dtype.newbyteorder("="), ["C", "W"])), progress)
+def _check(recipe: Recipe, dtype: str, channels: int, far_side: int, layout: str) -> None:
+    """Many bands beside a very short side are a picture whose axes are the other way round."""
+    if channels > 4 and far_side <= 4 and all(net.in_channels != channels for net in recipe.networks):
+        raise InputError(layout)
+    if dtype not in _DTYPES:
+        raise InputError(f"image must be uint8, uint16, int16, int32 or float, not {dtype}")
 
 
-def _array(recipe: Recipe, image: np.ndarray, progress: pipeline.Progress | None) -> np.ndarray:
-    if image.ndim not in (2, 3) or image.size == 0 or np.atleast_3d(image).shape[2] > 4:
-        raise InputError(f"an array must be H x W, or H x W x C with 1 to 4 channels last, not {image.shape}")
-    result = _arrays(recipe, np.atleast_3d(image)[None], progress)[0].astype(image.dtype, copy=False)
-    return result if image.ndim == 3 else result[..., 0]
+def _array(recipe: Recipe, image: np.ndarray, progress: pipeline.Report | None) -> np.ndarray:
+    layout = f"an array must be H x W, or H x W x C with the channels last, not {image.shape}"
+    if image.ndim not in (2, 3) or image.size == 0:
+        raise InputError(layout)
+    pixels = np.atleast_3d(image)
+    _check(recipe, image.dtype.name, pixels.shape[2], len(pixels), layout)
+    steps = recipe.steps(*image.shape[:2])
+    result = pipeline.run(steps, np.require(pixels, image.dtype.newbyteorder("="), ["C", "W"]), progress)
+    return (result[..., 0] if image.ndim == 2 and result.shape[2] == 1 else result).astype(image.dtype, copy=False)
 
 
-def _tensor(recipe: Recipe, image: Tensor, progress: pipeline.Progress | None) -> Tensor:
-    if image.ndim not in (3, 4) or not 1 <= image.shape[-3] <= 4 or 0 in image.shape[-2:]:
-        raise InputError(f"a tensor must be [C, H, W] or [B, C, H, W] with 1 to 4 channels, not {list(image.shape)}")
-    batch = image if image.ndim == 4 else image[None]
-    pixels = (batch.float() if batch.dtype == torch.bfloat16 else batch).permute(0, 2, 3, 1).numpy(force=True)
-    result = batch.new_empty(*batch.shape[:2], *recipe.steps(*batch.shape[2:]).size)
-    for index, picture in enumerate(_arrays(recipe, pixels, progress)):
-        result[index] = torch.from_numpy(picture).permute(2, 0, 1)
+def _tensor(recipe: Recipe, image: Tensor, progress: pipeline.Report | None) -> Tensor:
+    """Each picture of a batch is judged on its own, on the device where it lies."""
+    layout = f"a tensor must be [C, H, W] or [B, C, H, W], not {list(image.shape)}"
+    if image.ndim not in (3, 4) or 0 in image.shape[-3:]:
+        raise InputError(layout)
+    _check(recipe, str(image.dtype).removeprefix("torch."), image.shape[-3], image.shape[-1], layout)
+    batch = image.detach() if image.ndim == 4 else image.detach()[None]
+    steps = recipe.steps(*batch.shape[2:])
+    results = [
+        pixels.permute(2, 0, 1) for pixels in pipeline.run_together(steps, batch.permute(0, 2, 3, 1).unbind(), progress)
+    ]
+    result = torch.stack(results).contiguous() if results else batch.new_empty(*batch.shape[:2], *steps.size)
     return result if image.ndim == 4 else result[0]
 
 
-def _pillow(recipe: Recipe, image: Image.Image, progress: pipeline.Progress | None) -> Image.Image:
+def _pillow(recipe: Recipe, image: Image.Image, progress: pipeline.Report | None) -> Image.Image:
     """The pixels stay the way round that they are, and so does the orientation in `info`."""
     image.load()
     if 0 in image.size:
@@ -120,13 +125,13 @@ def _pillow(recipe: Recipe, image: Image.Image, progress: pipeline.Progress | No
     block = exif.block_of(image.info.get("exif"))
     packet = image.info["xmp"] if isinstance(image.info.get("xmp"), bytes) else None
     meta = Metadata(exif.orientation(block), block, packet, dpi=image.info.get("dpi"), icc=icc)
-    result = pipeline.run(steps, pixels, progress, unbounded=True)
+    result = pipeline.run(steps, pixels, progress)
     return as_pillow(result.round().astype(np.int32) if image.mode == "I" else result, meta)
 
 
-def _file(recipe: Recipe, path: str | os.PathLike[str], progress: pipeline.Progress | None) -> Image.Image:
+def _file(recipe: Recipe, path: str | os.PathLike[str], progress: pipeline.Report | None) -> Image.Image:
     picture = images.open_picture(images.read_bytes(os.path.expanduser(path)), str(path))
     steps, pixels = recipe.steps(picture.header.height, picture.header.width), upright(picture)
     if pixels.dtype.kind == "f" and pixels.shape[2] > 1:
         check_unit_range(pixels)
-    return as_pillow(pipeline.run(steps, pixels, progress, unbounded=True), turned_upright(picture.metadata))
+    return as_pillow(pipeline.run(steps, pixels, progress), turned_upright(picture.metadata))

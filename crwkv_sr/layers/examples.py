@@ -16,7 +16,7 @@ from .channel_mix import ChannelMix
 from .frequency_mix import FrequencyMix
 from .resampling import Conv, enlarge, shuffle_beside
 from .shifts import OmniShift, depthwise
-from .spatial_mix import CRM, VRSM
+from .spatial_mix import CRM, VRSM, row_tokens
 from .start_values import Depth
 
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -108,6 +108,28 @@ def _fold(sizes: Sizes) -> Example:
 def _crm(sizes: Sizes, one_hot: bool, dtype: torch.dtype) -> Example:
     shift: Any = _AnyShift(sizes, one_hot)
     return _half_block(CRM(dim=sizes["C"], shift=shift, depth=Depth()), sizes, dtype)
+
+
+def _split_crm(sizes: Sizes, one_hot: bool) -> tuple[CRM, Tensor, Tensor, tuple[Tensor, ...], tuple[Any, ...]]:
+    """A layer, a map, a scale, the layer's projections of the map, and `crm`'s arguments but for the dtype."""
+    shift: Any = _AnyShift(sizes, one_hot)
+    crm, norm = _perturbed(CRM(dim=sizes["C"], shift=shift, depth=Depth())), _perturbed(Norm(sizes["C"]))
+    x, scale = _random(sizes), _random(sizes, "C")
+    return crm, x, scale, crm.project(norm(x)), (x, norm.weight, norm.bias, *(crm.operands(scale) or ()))
+
+
+@_defines(fused.crm_tokens)
+def _crm_tokens(sizes: Sizes, one_hot: bool, dtype: torch.dtype) -> Example:
+    _, x, _, (k, v, _), arguments = _split_crm(sizes, one_hot)
+    left, right = sizes["W"] // 3, sizes["W"] - sizes["W"] // 20
+    return Example([x], (*arguments, dtype, left, right), row_tokens(k, v, slice(left, right)))
+
+
+@_defines(fused.crm_finish)
+def _crm_finish(sizes: Sizes, one_hot: bool, dtype: torch.dtype) -> Example:
+    crm, x, scale, (_, _, r), (*tensors, flag) = _split_crm(sizes, one_hot)
+    scanned = _random(sizes, "BHC")
+    return Example([x], (*tensors, scanned, flag, dtype), x + scale * crm.finish(r, scanned[:, :, None]))
 
 
 @_defines(fused.fmix)

@@ -41,6 +41,8 @@ class FrequencyMix(Branch):
         self.norm = Norm(dim)
 
     def forward(self, x: Tensor) -> Tensor:
+        if x.shape[0] == 0:  # which torch's FFT does not take
+            return x
         wide = torch.promote_types(x.dtype, torch.float32)  # half-precision FFTs take only powers of two, or no size
         parts = spectrum(x.to(wide))
         if precision(x) == torch.float16:  # low frequencies grow with the map: they pass the filter scaled down

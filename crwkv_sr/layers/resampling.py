@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.overrides import wrap_torch_function
 
 from ..ops import fused
 from ..ops.backends import precision
@@ -42,11 +43,15 @@ def add_conv(residual: Tensor, conv: nn.Module, x: Tensor) -> Tensor:
     return y + residual if is_seen else y.add_(residual)
 
 
+@wrap_torch_function(lambda x: (x,))  # one step, where tiling records a network's `forward`
 def unshuffle(x: Tensor) -> Tensor:
     """`pixel_unshuffle` by 2 of a channels-last map."""
+    if x.shape[0] == 0:  # which torch's would leave as it is
+        return x.reshape(0, x.shape[1] // 2, x.shape[2] // 2, 4 * x.shape[3])
     return F.pixel_unshuffle(x.permute(0, 3, 1, 2), 2).permute(0, 2, 3, 1).contiguous()
 
 
+@wrap_torch_function(lambda x, skip: (x, skip))
 def shuffle_beside(x: Tensor, skip: Tensor) -> Tensor:
     """`pixel_shuffle` by 2 of a channels-last map, followed along the channels by `skip`."""
     if (y := fused.join.fused(x, skip)) is not None:
@@ -59,4 +64,4 @@ def enlarge(detail: Tensor, image: Tensor, gain: Tensor, scale: int) -> Tensor:
     if not is_watched() and (y := fused.enlarge.fused(detail, image, gain.flatten())) is not None:
         return y
     base = F.interpolate(image, scale_factor=scale, mode="bicubic")
-    return (base + gain * F.pixel_shuffle(detail.permute(0, 3, 1, 2), scale)).contiguous()
+    return torch.addcmul(base, gain, F.pixel_shuffle(detail.permute(0, 3, 1, 2), scale)).contiguous()

@@ -2,21 +2,41 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from ..ops import bi_wkv, fused, wkv6
+from . import tile_context
 from .branch import Branch, Norm, as_written
 from .elementwise import gate, mix
 from .shifts import Shift
 from .start_values import Depth, zigzag
 
 
+def _scan(decay: Tensor, bonus: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    wide = torch.promote_types(decay.dtype, torch.float32)  # w/T underflows in float16
+    return bi_wkv(decay.to(wide) / k.shape[1], bonus.to(wide) / k.shape[1], k, v)
+
+
+def row_tokens(k: Tensor, v: Tensor, columns: slice) -> Tensor:
+    """[2, B, H, C]: the key log Σ e^k and the value Σ e^k v / Σ e^k that stand for some columns of each row."""
+    k = k[:, :, columns].to(torch.promote_types(k.dtype, torch.float32))
+    top = k.amax(2)
+    weights = (k - top[:, :, None]).exp()
+    total = weights.sum(2)
+    return torch.stack([top + total.log(), (weights * v[:, :, columns]).sum(2) / total])
+
+
 @as_written
 class CRM(Branch):
-    """CRWKV's W_o [σ(W_r x_r) ⊙ bi_wkv(w/T, u/T, W_k x_k, W_v x_v)], with x_p = μ_p ⊙ x + (1 - μ_p) ⊙ shift(x)."""
+    """CRWKV's W_o [σ(W_r x_r) ⊙ bi_wkv(w/T, u/T, W_k x_k, W_v x_v)], with x_p = μ_p ⊙ x + (1 - μ_p) ⊙ shift(x).
+
+    The decay is relative to the number of tokens, so in a large picture it hardly varies along a row. That is how
+    tiles share a scan: the part of a row in each stands as one token.
+    """
 
     operator = fused.crm
 
@@ -34,11 +54,41 @@ class CRM(Branch):
         self.output = nn.Linear(dim, dim, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
+        k, v, r = self.project(x)
+        return self.finish(r, self.scan(k, v))
+
+    def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         xk, xv, xr = (x, x, x) if self.shift is None else mix(x, self.shift(x), self.mix)
-        k, v = self.key(xk).flatten(1, 2), self.value(xv).flatten(1, 2)
-        wide = torch.promote_types(self.decay.dtype, torch.float32)  # w/T underflows in float16
-        y = bi_wkv(self.decay.to(wide) / k.shape[1], self.bonus.to(wide) / k.shape[1], k, v)
-        return self.output(gate(self.receptance(xr), y.view(x.shape)))
+        return self.key(xk), self.value(xv), self.receptance(xr)
+
+    def scan(self, k: Tensor, v: Tensor) -> Tensor:
+        if (picture := tile_context.current()) and (
+            rows := picture(self, k.shape, partial(row_tokens, k, v))
+        ) is not None:
+            return rows[:, :, None].to(v.dtype).expand_as(v)
+        return _scan(self.decay, self.bonus, k.flatten(1, 2), v.flatten(1, 2)).view(v.shape)
+
+    def finish(self, r: Tensor, scanned: Tensor) -> Tensor:
+        return self.output(gate(r, scanned))
+
+    def scan_rows(self, k: Tensor, v: Tensor) -> Tensor:
+        """The scan of a picture's `row_tokens`, [B, T, C]. With the decay for its bonus, a token is as any other."""
+        return _scan(self.decay, self.decay, k, v)
+
+    def fused(self, *arguments: Any) -> Tensor | None:
+        if (picture := tile_context.current()) is None:
+            return super().fused(*arguments)
+        x, tensors, options = (
+            arguments[0],
+            arguments[: fused.crm.signature.count],
+            arguments[fused.crm.signature.count :],
+        )
+
+        def tokens(columns: slice) -> Tensor | None:
+            return fused.crm_tokens.fused(*arguments, *columns.indices(x.shape[2])[:2])
+
+        rows = picture(self, x.shape, tokens) if x.dtype == torch.float32 else None  # the tokens have the type of x
+        return None if rows is None else fused.crm_finish.fused(*tensors, rows, *options)
 
     def operands(self, scale: Tensor) -> tuple[Any, ...] | None:
         if self.shift is None:

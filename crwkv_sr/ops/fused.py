@@ -14,6 +14,8 @@ from .operator import Operator
 
 EPSILON = 1e-5  # of every norm in the kernels
 _HALF = "x:BHWC gain:C bias:C"
+_CRM = f"{_HALF} scale:C kernel:CKK mu:3C weights:3CC w:C u:C w_o:CC"
+_SHIFTED = "bool one_hot, ScalarType dtype"
 _SCAN = "kernel{0}:CKK mu{0}:5C modulation{0}:3C u{0}:GN"
 
 
@@ -31,6 +33,10 @@ def _enlarged(detail: Tensor, image: Tensor, *_: Any) -> tuple[int, ...]:
     return B, P, scale * H, scale * W
 
 
+def _row_tokens(x: Tensor, *_: Any) -> tuple[int, ...]:
+    return 2, x.shape[0], x.shape[1], x.shape[3]
+
+
 conv = Operator("conv", "x:BHWC weight:DCKK bias:D", "ScalarType dtype", shape=_convolved)
 join = Operator("join", "x:BHWS skip:BYXC", like="skip", shape=_joined)
 enlarge = Operator("enlarge", "detail:BHWS image:BPHW gain:B", like="image", shape=_enlarged)
@@ -38,7 +44,12 @@ layer_norm = Operator("layer_norm", "x:BHWC gain:C bias:C")
 depthwise = Operator("depthwise", "x:BHWC kernel:CKK")
 fold = Operator("fold", "fixed:2C33 k1:C11 k3:C33 k5:C55 k7:C77 weights:6", like="k7")
 
-crm = Operator("crm", f"{_HALF} scale:C kernel:CKK mu:3C weights:3CC w:C u:C w_o:CC", "bool one_hot, ScalarType dtype")
+crm = Operator("crm", _CRM, _SHIFTED)
+# The two sides of a scan that the tiles of a picture share. Only the columns from `left` up to `right` count.
+crm_tokens = Operator(
+    "crm_tokens", _CRM, f"{_SHIFTED}, SymInt left, SymInt right", shape=_row_tokens, differentiable=False
+)
+crm_finish = Operator("crm_finish", f"{_CRM} scanned:BHC", _SHIFTED, differentiable=False)
 fmix = Operator("fmix", f"{_HALF} scale:C weight:EE out_gain:C out_bias:C", "ScalarType dtype")
 vrsm = Operator(
     "vrsm",
