@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 from crwkv_sr.data import RestorationDataset, pixels
 from crwkv_sr.data.opacity import opaque_box
 from crwkv_sr.data.pairing import pair_all
+from crwkv_sr.data.stored import Stored
 from crwkv_sr.errors import InputError
 
 
@@ -176,7 +177,7 @@ def test_an_image_with_too_little_opaque_is_named_or_skipped(clean, tmp_path):
 def test_the_opaque_rectangle_is_the_largest():
     for seed in range(30):
         mask = np.random.default_rng(seed).random((6, 7)) < 0.8
-        top, left, height, width = opaque_box([np.dstack([mask, mask]) * np.uint8(255)], 1)
+        top, left, height, width = opaque_box([Stored(mask[..., None], alpha=mask * np.uint8(255))], 1)
         spans = [(y, Y, x, X) for y, Y in combinations(range(7), 2) for x, X in combinations(range(8), 2)]
         assert mask[top : top + height, left : left + width].all()
         assert height * width == max((Y - y) * (X - x) for y, Y, x, X in spans if mask[y:Y, x:X].all())
@@ -187,7 +188,7 @@ def test_inputs_alone_can_be_read(pairs):
 
 
 def test_sixteen_bits_and_grey_are_kept(tmp_path):
-    deep = np.arange(1024, dtype=np.uint16).reshape(32, 32) * 7
+    deep = np.arange(1024, dtype=np.uint16).reshape(32, 32) * 63
     cv2.imwrite(str(tmp_path / "deep.png"), deep)
     opt = {"dataroot_gt": str(tmp_path), "degradation": "camera", "color": "grey"}
     for extra in ({}, {"phase": "train", "gt_size": 32, "uint8": True}):

@@ -1,13 +1,16 @@
 import dataclasses
+import io
 
 import numpy as np
 import pytest
+import scipy.ndimage
+import skimage.color
 import skimage.data
 from PIL import Image
 
-from crwkv_sr.data import pixels
+from crwkv_sr.data import RestorationDataset, pixels
 from crwkv_sr.data.camera import CameraNoise
-from crwkv_sr.data.degradations import GaussianNoise, Jpeg, Photo
+from crwkv_sr.data.degradations import Blur, GaussianNoise, Jpeg, Photo
 from crwkv_sr.data.sensor import Sensor
 from crwkv_sr.images import find_images, read_image
 
@@ -80,6 +83,64 @@ def test_jpeg_loses_more_at_lower_quality_at_any_depth():
     errors = [np.abs(Jpeg(quality=q)(PHOTO, rng()) - PHOTO.astype(float)).mean() for q in (20, 70, 98)]
     assert 8 > errors[0] > errors[1] > errors[2] > 0
     np.testing.assert_array_equal(Jpeg()(PHOTO * np.uint16(257), rng()), Jpeg()(PHOTO, rng()) * np.uint16(257))
+
+
+def saved(folder, **options):
+    Image.fromarray(PHOTO).save(folder / "a.png")
+    return RestorationDataset({"dataroot_gt": folder} | options)
+
+
+def levels(tensor):
+    return tensor.permute(1, 2, 0).numpy().squeeze() * 255
+
+
+@pytest.mark.parametrize("color", ["rgb", "y8"])
+def test_a_tests_jpeg_is_libjpegs_baseline_whatever_the_seed_and_the_augmentation(tmp_path, color):
+    clean, file = PHOTO if color == "rgb" else (skimage.color.rgb2ycbcr(PHOTO)[..., 0] + 1e-9).round(), io.BytesIO()
+    Image.fromarray(clean.astype(np.uint8)).save(file, "JPEG", quality=10)
+    options = {"color": color, "degradation": {"type": "jpeg", "quality": 10}, "use_rot": True, "exposure": -2}
+    for seed in range(3):
+        item = saved(tmp_path, **options, seed=seed, zoom=2, grey=1, margins=1)[0]
+        np.testing.assert_allclose([levels(item["gt"]), levels(item["lq"])], [clean, Image.open(file)], atol=1e-4)
+    training = saved(tmp_path, degradation=options["degradation"], color=color, phase="train", gt_size=96)
+    assert len({training[0, seed, 96]["lq"].numpy().tobytes() for seed in range(4)}) == 4
+
+
+@pytest.mark.parametrize("training", [{}, {"phase": "train", "gt_size": 96, "uint8": True}])
+def test_unclipped_noise_is_neither_clipped_nor_rounded(tmp_path, training):
+    item = saved(tmp_path, degradation={"type": "gaussian", "sigma": 50, "clip": False}, **training)[0]
+    noise = levels(item["lq"] - item["gt"])
+    assert noise.std() == pytest.approx(50, rel=0.015) and item["lq"].min() < -0.2
+    assert np.abs(noise - noise.round()).mean() == pytest.approx(0.25, abs=0.01)
+
+
+def test_blur_is_gaussian_or_a_centred_streak_of_its_length():
+    expected = scipy.ndimage.gaussian_filter(PHOTO.astype(float), (2, 2, 0), truncate=3)
+    np.testing.assert_allclose(Blur(sigma=2)(PHOTO, rng()), expected, atol=0.51)
+    point, places = np.zeros((31, 31, 1), np.float32), np.mgrid[-15:16, -15:16].reshape(2, -1)
+    point[15, 15] = 1
+    for seed in range(5):
+        streak = Blur(sigma=0, motion=20)(point, rng(seed)).ravel().clip(0)
+        np.testing.assert_allclose([streak.sum(), *places @ streak], [1, 0, 0], atol=1e-4)
+        across, along = np.linalg.eigvalsh(np.cov(places, aweights=streak, bias=True))
+        assert across < 0.3 and along == pytest.approx(20**2 / 12, rel=0.05)
+
+
+def test_a_blurred_patch_is_a_piece_of_the_blurred_whole_image(tmp_path):
+    dataset = saved(tmp_path, degradation={"type": "blur", "sigma": 3}, phase="train", gt_size=8)
+    whole, windows = Blur(sigma=3)(PHOTO, rng()), np.lib.stride_tricks.sliding_window_view(PHOTO, (8, 8, 3))
+    for item in (dataset[0, seed, 8] for seed in range(5)):
+        y, x, _ = np.argwhere((windows == levels(item["gt"]).round()).all((3, 4, 5)))[0]
+        np.testing.assert_allclose(levels(item["lq"]), whole[y : y + 8, x : x + 8], atol=1.01)
+
+
+@pytest.mark.parametrize(
+    "step", [CameraNoise(sigma=5), Photo(1), Jpeg(), GaussianNoise(sigma=3, poisson=4000)], ids=str
+)
+def test_floating_point_is_degraded_as_16_bits_are(step):
+    mild = (PHOTO // 2 + 64) * np.uint16(257)
+    for seed in range(4):
+        assert np.abs(step(mild / np.float32(65535), rng(seed)) - step(mild, rng(seed)) / 65535).mean() < 0.01
 
 
 def test_a_noiseless_sensor_returns_the_picture():

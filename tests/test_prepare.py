@@ -228,7 +228,7 @@ def test_the_first_lmdb_format_still_opens():
 def test_a_newer_or_damaged_lmdb_is_refused(tmp_path):
     for name in ("newer", "cut", "empty"):
         shutil.copytree(FIXTURES / "lmdb_v1", tmp_path / name)
-    (tmp_path / "newer/gt.lmdb/crwkv_sr_version.txt").write_text("2\n")
+    (tmp_path / "newer/gt.lmdb/crwkv_sr_version.txt").write_text("3\n")
     data = tmp_path / "cut/gt.lmdb/data.mdb"
     data.write_bytes(data.read_bytes()[:8192])
     shutil.rmtree(tmp_path / "empty/gt.lmdb")

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import skimage.data
 
 from crwkv_sr.data import pixels
 from crwkv_sr.images import find_images, read_image
@@ -22,6 +23,7 @@ NOISY = [  # recipe, folder, its targets and inputs, RGB PSNR
     ("sidd", "SIDD_val_40", "gt", "noisy", 24.10),  # the first block of each image
     ("cc15", "CC15", "gt", "noisy", 33.41),
 ]
+JPEG = [("classic5", "Classic5", (27.82, 30.12, 31.48, 32.43)), ("live1", "LIVE1", (27.77, 30.07, 31.41, 32.35))]
 
 
 def found(path):
@@ -49,6 +51,24 @@ def test_bicubic(data_root, tmp_path, recipe, folder, scores, scale):
 def test_noisy_input(data_root, tmp_path, recipe, folder, gt, lq, score):
     roots = [f"datasets:test:dataroot_{k}={found(data_root / folder / v)}" for k, v in (("gt", gt), ("lq", lq))]
     assert baseline_psnr(recipe, tmp_path, *roots) == pytest.approx(score, abs=0.02)
+
+
+@pytest.mark.parametrize("recipe", ["set12", "bsd68", "cbsd68", "kodak24", "mcmaster"])
+def test_unclipped_noise_scores_the_same_on_any_set(tmp_path, recipe):
+    (tmp_path / "set").mkdir()
+    (tmp_path / "set/a.png").write_bytes(pixels.png(skimage.data.astronaut()))
+    for sigma, score in ((15, 24.61), (25, 20.17), (50, 14.15)):
+        changes = f"datasets:test:dataroot_gt={tmp_path / 'set'}", f"datasets:test:degradation:sigma={sigma}"
+        assert baseline_psnr(recipe, tmp_path, *changes) == pytest.approx(score, abs=0.03)
+
+
+@pytest.mark.parametrize(("recipe", "folder", "scores"), JPEG, ids=[row[1] for row in JPEG])
+def test_jpeg_input(data_root, tmp_path, recipe, folder, scores):
+    root = f"datasets:test:dataroot_gt={found(data_root / folder)}"
+    measured = [
+        baseline_psnr(recipe, tmp_path, root, f"datasets:test:degradation:quality={q}") for q in (10, 20, 30, 40)
+    ]
+    assert measured == pytest.approx(scores, abs=0.02)
 
 
 @pytest.mark.parametrize("scale", [2, 3, 4])

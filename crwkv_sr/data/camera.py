@@ -44,7 +44,10 @@ class CameraNoise:
         return "synthetic camera noise"
 
     def __call__(self, image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """Return a noisy copy of `image`, [H, W, 1 or 3] uint8 or uint16."""
+        """Return a noisy copy of `image`, [H, W, 1 or 3]."""
+        if image.dtype.kind == "f":  # the sensor saturates, and leaves alone what lies beyond
+            within = pixels.converted(image, np.dtype(np.uint16))
+            return image + (self(within, rng).astype(np.float32) - within) / 65535
         kind = rng.random()
         if kind < self.clean:
             return image
@@ -65,7 +68,7 @@ class CameraNoise:
         noisy = pixels.quantise(noise * np.iinfo(image.dtype).max + rgb, image.dtype)
         if compress:
             low, high = self.quality
-            noisy = pixels.jpeg(noisy, round(high - (high - low) * rng.random() ** 2), rng)  # cameras save finely
+            noisy = pixels.any_jpeg(noisy, round(high - (high - low) * rng.random() ** 2), rng)  # cameras save finely
         return pixels.with_channels(noisy, image.shape[2])
 
 

@@ -3,6 +3,7 @@
 import os
 import zlib
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import cv2
@@ -13,16 +14,18 @@ from torch.utils.data import Dataset, get_worker_info
 from crwkv_sr.config import Options
 from crwkv_sr.config.types import several
 from crwkv_sr.data import pixels
+from crwkv_sr.data.degradations import for_testing, is_unclipped
 from crwkv_sr.data.patches import Patches
 from crwkv_sr.data.source import GT, LQ, Source
+from crwkv_sr.data.stored import Stored, degraded
 from crwkv_sr.errors import InputError, refusal
+from crwkv_sr.images.pixels import peak
 
-_CHANNELS = {"rgb": 3, "grey": 1, "gray": 1, "y": 3}
-_BT601 = np.array([65.481, 128.553, 24.966], np.float32) / 255
+_CHANNELS = {"rgb": None, "grey": 1, "gray": 1, "y": 3, "y8": 1}
 
 
 class RestorationDataset(Dataset[dict[str, Any]]):
-    """Items are {lq, gt: [C, H, W] float32 in 0..1, lq_path, gt_path}; docs/data.md lists the options.
+    """Items are {lq, gt: [C, H, W] float32 in a network's 0..1, lq_path, gt_path}; docs/data.md lists the options.
 
     Building it reads every image once, and raises an InputError with a line for each fault. In training, the index
     may be (index, seed, gt_size), which then decides the sample wholly. Test inputs are seeded by the image's name.
@@ -32,20 +35,31 @@ class RestorationDataset(Dataset[dict[str, Any]]):
         self.opt = opt
         given, entries = _settings(opt)
         self.scale, self.seed, self.color = given["scale"], given["seed"], given["color"]
+        self.sources = [
+            Source(
+                {**entry, "value_range": given["value_range"]},
+                self.scale,
+                _CHANNELS[self.color],
+                luma=self.color == "y8",
+            )
+            for entry in entries
+        ]
+        if len(counts := sorted({source.channels for source in self.sources})) > 1:
+            raise InputError(f"sources: some have {counts[0]} channels and some {counts[-1]}")
         self.mean, self.std = self._per_channel(given, "mean"), self._per_channel(given, "std")
-        self.sources = [Source(entry, self.scale, _CHANNELS[self.color]) for entry in entries]
         self.patches: list[Patches] = []
         self._draws = 0
         faults = self._set_up_training(given, entries) if given.get("phase") == "train" else self._set_up_testing()
         if faults:
             raise refusal(faults)
         self._as_stored = self.color != "y" and not self.mean.any() and bool((self.std == 1).all())
-        deep = any(source.bits > 8 for source in self.sources)
+        self.unclipped = any(is_unclipped(source.steps) for source in self.sources)
+        deep = self.unclipped or any(source.bits > 8 for source in self.sources)
         self._uint8 = given["uint8"] and bool(self.patches) and self._as_stored and not deep
 
     def _per_channel(self, given: Mapping[str, Any], key: str) -> np.ndarray:
         numbers = several(given[key], key)
-        if len(numbers) not in (1, 3 if self.color == "rgb" else 1):
+        if len(numbers) not in (1, self.sources[0].channels if self.color == "rgb" else 1):
             raise InputError(f"{key}: expected one number, or one for each channel")
         return np.array(numbers, np.float32)[:, None, None]
 
@@ -67,12 +81,21 @@ class RestorationDataset(Dataset[dict[str, Any]]):
     def _set_up_testing(self) -> list[str]:
         if len(self.sources) > 1:
             raise InputError("sources: only training data can be mixed; give each test set an entry of its own")
-        return self.sources[0].survey(0, []) + self.sources[0].smaller_than(self.scale, "the scale")
+        (source,) = self.sources
+        source.steps = for_testing(source.steps)
+        return source.survey(0, []) + source.smaller_than(self.scale, "the scale")
 
     @property
     def protocol(self) -> str:
         """Where the inputs come from, in a few words."""
-        return ", then ".join(map(str, self.sources[0].steps)) or "paired"
+        source = self.sources[0]
+        inputs = "Y (BT.601) in 8 bits, then " * (self.color == "y8") + (
+            ", then ".join(map(str, source.steps)) or "paired"
+        )
+        if source.ordinary.all():
+            return inputs
+        span = "{:g} to {:g}".format(*source.value_range) if source.value_range else "each target's own range"
+        return f"{inputs}; scored in the files' own type, without missing values, with {span} as the peak"
 
     def __len__(self) -> int:
         return sum(map(len, self.sources))
@@ -98,26 +121,39 @@ class RestorationDataset(Dataset[dict[str, Any]]):
 
     def _whole(self, index: int) -> dict[str, Any]:
         source = self.sources[0]
-        if GT not in source.stores:
-            return {"lq": self._tensor(source.load(LQ, index)), "lq_path": source.describe(LQ, index)}
-        gt = pixels.crop_to_multiple(source.load(GT, index), self.scale)
-        lq = gt if source.steps else source.load(LQ, index)
+        sides = source.sides(index)
+        if GT not in sides:
+            return {"lq": self._tensor(sides[LQ]), "lq_path": source.describe(LQ, index)}
+        gt = pixels.crop_to_multiple(sides[GT], self.scale)
+        return self._item(source, index, self._degraded(index, gt) if source.steps else sides[LQ], gt)
+
+    def as_files(self, index: int) -> tuple[Stored, Stored | None]:
+        """A test input and its target, with the values that files of them hold or would hold."""
+        source = self.sources[0]
+        sides = source.stored(index)
+        if not source.steps:
+            return sides[LQ], sides[GT].in_units_of(sides[LQ]) if GT in sides else None
+        gt = sides[GT].holding(pixels.crop_to_multiple(sides[GT].pixels, self.scale))
+        return degraded(gt, source.value_range, partial(self._degraded, index)), gt
+
+    def _degraded(self, index: int, image: np.ndarray) -> np.ndarray:
+        source = self.sources[0]
         rng = np.random.default_rng([self.seed, zlib.crc32(os.fsencode(source.names[GT][index]))])
         for step in source.steps:
-            lq = step(lq, rng)
-        return self._item(source, index, lq, gt)
+            image = step(image, rng)
+        return image
 
     def _item(self, source: Source, index: int, lq: np.ndarray, gt: np.ndarray) -> dict[str, Any]:
         paths = {"lq_path": source.describe(GT if source.steps else LQ, index), "gt_path": source.describe(GT, index)}
         return {"lq": self._tensor(lq), "gt": self._tensor(gt), **paths}
 
     def _tensor(self, image: np.ndarray) -> torch.Tensor:
-        planes = np.stack(cv2.split(image))
+        planes = np.stack(cv2.split(image)) if image.shape[2] <= 4 else image.transpose(2, 0, 1).copy()
         if self._uint8:
             return torch.from_numpy(planes)
-        planes = planes / np.float32(np.iinfo(image.dtype).max)
+        planes = planes / np.float32(peak(image))
         if self.color == "y":
-            planes = np.tensordot(_BT601, planes, 1)[None] + 16 / 255
+            planes = np.tensordot((pixels.BT601 / 255000).astype(np.float32), planes, 1)[None] + 16 / 255
         return torch.from_numpy(planes if self._as_stored else (planes - self.mean) / self.std)
 
 

@@ -1,5 +1,6 @@
 """What makes an input from a clean image: the `degradation` option."""
 
+import math
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -10,6 +11,7 @@ from crwkv_sr.config.types import Several, Share, Within, interval, several
 from crwkv_sr.data import pixels
 from crwkv_sr.data.camera import CameraNoise, Quality
 from crwkv_sr.errors import InputError
+from crwkv_sr.images.pixels import peak
 
 Step = Callable[[np.ndarray, np.random.Generator], np.ndarray]
 
@@ -77,7 +79,7 @@ class Photo(Reduction):
             low, high = self.quality
             for _ in range(1 + (rng.random() < 0.15)):
                 quality = round(high - (high - low) * rng.random() ** 1.3)
-                small = pixels.jpeg(small, quality, rng) if rng.random() < 0.9 else pixels.webp(small, quality)
+                small = pixels.any_jpeg(small, quality, rng) if rng.random() < 0.9 else pixels.webp(small, quality)
         return small
 
     def _reduce(self, image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -95,38 +97,95 @@ class Photo(Reduction):
 
 
 class GaussianNoise:
-    """Poisson(`poisson` x) / `poisson` + N(0, `sigma` / 255) for x in 0..1, clipped and rounded.
+    """Poisson(`poisson` x) / `poisson` + N(0, `sigma` / 255) for x in 0..1; clipped and rounded if `clip`.
 
     `sigma` may be a range, drawn uniformly. `poisson` is the photon count at white; 0 leaves that part out.
     """
 
     def __init__(
-        self, *, sigma: Several[Annotated[float, Within(0, 255)]] = 25, poisson: Annotated[float, Within(0, 1e6)] = 0
+        self,
+        *,
+        sigma: Several[Annotated[float, Within(0, 255)]] = 25,
+        poisson: Annotated[float, Within(0, 1e6)] = 0,
+        clip: bool = True,
     ) -> None:
-        self.sigma, self.poisson = interval(sigma, "sigma"), poisson
+        self.sigma, self.poisson, self.clip = interval(sigma, "sigma"), poisson, clip
 
     def __str__(self) -> str:
-        sigma = " to ".join(f"{end:g}" for end in sorted(set(self.sigma)))
-        return f"Gaussian noise, sigma {sigma}" + (f", and Poisson noise, peak {self.poisson:g}" * bool(self.poisson))
+        poisson = f", and Poisson noise, peak {self.poisson:g}" * bool(self.poisson)
+        return f"Gaussian noise, sigma {_spelt(self.sigma)}{poisson}" + ", neither clipped nor rounded" * (
+            not self.clip
+        )
 
     def __call__(self, image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        top = np.iinfo(image.dtype).max
-        signal = rng.poisson(image * (self.poisson / top)) * (top / self.poisson) if self.poisson else image
+        signal = image = image if self.clip else pixels.converted(image, np.dtype(np.float32))
+        top = peak(image)
+        if self.poisson:
+            light = image.clip(0)
+            signal = rng.poisson(light * (self.poisson / top)) * (top / self.poisson) + (image - light)
         noise = rng.standard_normal(image.shape, np.float32) * (rng.uniform(*self.sigma) * top / 255)
         return pixels.quantise(signal + noise, image.dtype)
 
 
 class Jpeg:
-    """JPEG compression at a `quality`, or at one drawn uniformly from a range."""
+    """JPEG compression at a `quality`, or at one drawn uniformly from a range.
 
-    def __init__(self, *, quality: Quality = (60, 95)) -> None:
-        self.quality = interval(quality, "quality")
+    It is libjpeg's baseline, 4:2:0 with the blocks starting at the corner. In training only, unless `standard`, the
+    subsampling and the blocks' place are drawn at random.
+    """
+
+    def __init__(self, *, quality: Quality = (60, 95), standard: bool = False) -> None:
+        self.quality, self.standard = interval(quality, "quality"), standard
 
     def __str__(self) -> str:
-        return "JPEG"
+        return f"JPEG, quality {_spelt(self.quality)}"
 
     def __call__(self, image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        return pixels.jpeg(image, round(rng.uniform(*self.quality)), rng)
+        quality = round(rng.uniform(*self.quality))
+        return pixels.jpeg(image, quality) if self.standard else pixels.any_jpeg(image, quality, rng)
+
+
+class Blur:
+    """A Gaussian blur of deviation `sigma`, and a straight movement over `motion` in a random direction.
+
+    Both are in pixels, and may be ranges, drawn uniformly.
+    """
+
+    def __init__(
+        self,
+        *,
+        sigma: Several[Annotated[float, Within(0, 32)]] = (0.5, 2.5),
+        motion: Several[Annotated[float, Within(0, 128)]] = 0,
+    ) -> None:
+        self.sigma, self.motion = interval(sigma, "sigma"), interval(motion, "motion")
+        self.reach = self._reach(self.sigma[1], self.motion[1])
+
+    def __str__(self) -> str:
+        return f"blur, sigma {_spelt(self.sigma)}" + f", and motion over {_spelt(self.motion)} pixels" * any(
+            self.motion
+        )
+
+    def __call__(self, image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        sigma, motion, angle = rng.uniform(*self.sigma), rng.uniform(*self.motion), rng.uniform(0, np.pi)
+        reach = self._reach(sigma, motion)
+        places, path = np.arange(-reach, reach + 1), np.linspace(-motion / 2, motion / 2, 1 + math.ceil(4 * motion))
+        down, across = (
+            np.maximum(1 - abs(places - path[:, None] * part), 0) for part in (np.sin(angle), np.cos(angle))
+        )
+        kernel = down.T @ across  # each point of the path is shared among its four pixels
+        if sigma:
+            kernel = cv2.GaussianBlur(
+                kernel, (2 * math.ceil(3 * sigma) + 1,) * 2, sigma, borderType=cv2.BORDER_CONSTANT
+            )
+        return pixels.filtered(image, (kernel / kernel.sum()).astype(np.float32))
+
+    @staticmethod
+    def _reach(sigma: float, motion: float) -> int:
+        return math.ceil(3 * sigma) + math.ceil(motion / 2)
+
+
+def _spelt(ends: tuple[float, float]) -> str:
+    return " to ".join(f"{end:g}" for end in sorted(set(ends)))
 
 
 TYPES: dict[str, Any] = {
@@ -136,6 +195,7 @@ TYPES: dict[str, Any] = {
     "gaussian": GaussianNoise,
     "camera": CameraNoise,
     "jpeg": Jpeg,
+    "blur": Blur,
 }
 
 
@@ -146,6 +206,32 @@ def build_steps(option: Any, scale: int) -> list[Step]:
         count = "exactly one" if scale > 1 else "no"
         raise InputError(f"degradation: scale {scale} takes {count} 'bicubic', 'lanczos' or 'photo' step")
     return steps
+
+
+def reach(steps: list[Step], scale: int) -> int:
+    """How many of the target's pixels the steps see beyond a patch, as they would in the whole image."""
+    total, size = 0, 1
+    for step in steps:
+        if isinstance(step, Reduction):
+            total, size = total + 2 * scale, scale
+        elif isinstance(step, Blur):
+            total += step.reach * size
+    return math.ceil(total / scale) * scale
+
+
+def for_testing(steps: list[Step]) -> list[Step]:
+    """The steps without the variety that only serves training."""
+    return [Jpeg(quality=step.quality, standard=True) if isinstance(step, Jpeg) else step for step in steps]
+
+
+def is_unclipped(steps: list[Step]) -> bool:
+    return any(isinstance(step, GaussianNoise) and not step.clip for step in steps)
+
+
+def check_bands(steps: list[Step], channels: int) -> None:
+    for step in steps:
+        if channels not in (1, 3) and isinstance(step, Photo | CameraNoise | Jpeg):
+            raise InputError(f"degradation: {step} takes grey or RGB, not {channels} bands; gaussian and blur take any")
 
 
 def _build_step(entry: Any, scale: int) -> Step:

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import scipy.io
 
-from crwkv_sr import images
 from crwkv_sr.data.pairing import holds_pairs, marked_scale, pair_all, split_roles
+from crwkv_sr.data.stored import Stored
 from crwkv_sr.data.stores import Store, open_store
 from crwkv_sr.errors import InputError
 
@@ -22,7 +22,7 @@ class Layout:
 
     description: str
     names: list[str]
-    read: Callable[[str], list[np.ndarray]]
+    read: Callable[[str], list[Stored]]
     paired: bool
 
 
@@ -44,8 +44,8 @@ def find_layout(source: Path, inputs: Path | None, scale: int | None, unpaired: 
     return _pairs(store, targets, store, _at_scale(partners, scale, source), description)
 
 
-def _decode(store: Store, name: str) -> np.ndarray:
-    return images.decode(store.read(name), store.describe(name))
+def _decode(store: Store, name: str) -> Stored:
+    return Stored.decode(store.read(name), store.describe(name))
 
 
 def _at_scale(names: list[str], scale: int | None, folder: Path) -> list[str]:
@@ -66,7 +66,7 @@ def _pairs(store: Store, targets: list[str], other: Store, partners: list[str], 
     shared = posixpath.commonpath([posixpath.dirname(name) for name in targets])  # such as HR or gt
     short = {name.removeprefix(f"{shared}/"): name for name in targets}
 
-    def read(name: str) -> list[np.ndarray]:
+    def read(name: str) -> list[Stored]:
         return [_decode(store, short[name]), _decode(other, pairs[short[name]])]
 
     return Layout(description, list(short), read, paired=True)
@@ -85,7 +85,7 @@ def _sidd_blocks(folder: Path) -> Layout:
             raise InputError(f"{path}: expected uint8 [images, blocks, H, W, 3], the same in both files")
     places = {f"{i + 1:02d}_{j + 1:02d}": (i, j) for i, j in np.ndindex(arrays[0].shape[:2])}
 
-    def read(name: str) -> list[np.ndarray]:
-        return [np.ascontiguousarray(array[places[name]]) for array in arrays]
+    def read(name: str) -> list[Stored]:
+        return [Stored(np.ascontiguousarray(array[places[name]])) for array in arrays]
 
     return Layout("SIDD's validation blocks", list(places), read, paired=True)

@@ -2,17 +2,20 @@
 
 import numpy as np
 
+from crwkv_sr.data.stored import Stored
+from crwkv_sr.images.pixels import peak
+
 Box = tuple[int, int, int, int]  # top, left, height and width, in the target's pixels
 
 
-def opaque_box(sides: list[np.ndarray], scale: int) -> Box | None:
+def opaque_box(sides: list[Stored], scale: int) -> Box | None:
     """The largest rectangle in which a target and its input, if given, are at least half opaque; None if all is."""
-    (height, width), scale, opaque = sides[-1].shape[:2], scale if len(sides) > 1 else 1, None
-    for image, step in zip(sides, (scale, 1), strict=False):
-        if image.shape[2] not in (2, 4):
+    (height, width), scale, opaque = sides[-1].pixels.shape[:2], scale if len(sides) > 1 else 1, None
+    for side, step in zip(sides, (scale, 1), strict=False):
+        if side.alpha is None:
             continue
-        alpha = image[: height * step, : width * step, -1].reshape(height, step, width, step).min((1, 3))
-        opaque = (alpha > np.iinfo(image.dtype).max // 2) & (True if opaque is None else opaque)
+        alpha = side.alpha[: height * step, : width * step].reshape(height, step, width, step).min((1, 3))
+        opaque = (alpha > peak(alpha) / 2) & (True if opaque is None else opaque)
     if opaque is None or opaque.all():
         return None
     top, left, rows, columns = _largest_rectangle(opaque)

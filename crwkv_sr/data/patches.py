@@ -9,6 +9,7 @@ import numpy as np
 
 from crwkv_sr.config.types import several
 from crwkv_sr.data import pixels
+from crwkv_sr.data.degradations import reach
 from crwkv_sr.data.margins import framed
 from crwkv_sr.data.source import GT, LQ, Source
 from crwkv_sr.errors import InputError
@@ -31,8 +32,9 @@ class Patches:
         self.collage, self.grey, self.margins = opt["collage"], opt["grey"], opt["margins"]
         if not source.steps and (set(self.zooms) != {1} or any(self.stops) or self.collage):
             raise InputError(f"zoom, exposure and collage need a degradation: they would falsify the inputs in {LQ}")
-        # The reduction sees two input pixels past the patch, as it would in the whole image.
-        self._margin = 2 * source.scale if source.scale > 1 else 0
+        if self.grey and source.channels not in (1, 3):
+            raise InputError(f"grey takes RGB pictures, not {source.channels} bands")
+        self._margin = reach(source.steps, source.scale)
         self._odds: dict[int, np.ndarray] = {}
 
     def faults(self, size: int) -> list[str]:
@@ -77,13 +79,14 @@ class Patches:
         scale = self.source.scale
         small = size // scale
         y, x = _corner(self.source.sizes[index] // scale, small, rng)
-        lq, gt = self.source.load(LQ, index, rows=y + small), self.source.load(GT, index, rows=y * scale + size)
+        sides = self.source.sides(index, rows=y * scale + size)
+        lq, gt = sides[LQ], sides[GT]
         return lq[y : y + small, x : x + small], gt[y * scale : y * scale + size, x * scale : x * scale + size]
 
     def _cut_collage(self, size: int, rng: np.random.Generator) -> np.ndarray:
         """Return rows of pieces from random images. Its mean says as little of each place as a whole photo's does."""
         side, count = size + 2 * self._margin, max(2, round(size / _PIECE))
-        dtype = np.uint16 if self.source.bits > 8 else np.uint8
+        dtype = np.dtype({8: np.uint8, 16: np.uint16, 32: np.float32}[self.source.bits])
 
         def lengths() -> list[int]:
             cuts = (np.arange(1, count) + rng.uniform(-0.25, 0.25, count - 1)) * side / count
@@ -91,7 +94,7 @@ class Patches:
 
         def piece(height: int, width: int) -> np.ndarray:
             square = self._cut_clean(self.choose(None, size, rng), min(max(height, width, 1), size), rng)
-            return square[:height, :width] * dtype(np.iinfo(dtype).max // np.iinfo(square.dtype).max)
+            return pixels.converted(square[:height, :width], dtype)
 
         return np.vstack([np.hstack([piece(height, width) for width in lengths()]) for height in lengths()])
 
@@ -102,15 +105,19 @@ class Patches:
         zoom = fitting[rng.integers(len(fitting))]
         side, context = (math.ceil(size / zoom), self._margin + 4) if zoom > 1 else (size, self._margin)
         y, x = _corner(np.ceil(self.source.sizes[index] * min(zoom, 1)), side, rng)
-        window = _window(self.source.load(GT, index, min(zoom, 1), y + side + context), y, x, side, context)
+        window = _window(self.source.sides(index, min(zoom, 1), y + side + context)[GT], y, x, side, context)
         if zoom <= 1:
             return window
-        large = np.atleast_3d(cv2.resize(window, None, fx=zoom, fy=zoom, interpolation=cv2.INTER_LANCZOS4))
-        return _window(large, int(context * zoom), int(context * zoom), size, self._margin)
+        return _window(_zoomed(window, zoom), int(context * zoom), int(context * zoom), size, self._margin)
 
 
 def _corner(sides: np.ndarray, size: int, rng: np.random.Generator) -> tuple[int, int]:
     return int(rng.integers(int(sides[0]) - size + 1)), int(rng.integers(int(sides[1]) - size + 1))
+
+
+@pixels.on_any_bands
+def _zoomed(image: np.ndarray, zoom: float) -> np.ndarray:
+    return cv2.resize(image, None, fx=zoom, fy=zoom, interpolation=cv2.INTER_LANCZOS4)
 
 
 def _window(image: np.ndarray, y: int, x: int, size: int, margin: int) -> np.ndarray:
@@ -119,7 +126,9 @@ def _window(image: np.ndarray, y: int, x: int, size: int, margin: int) -> np.nda
     lacking = (max(n, 0) for n in (-top, bottom - image.shape[0], -left, right - image.shape[1]))
     above, below, before, after = lacking
     inside = image[max(top, 0) : bottom, max(left, 0) : right]
-    return np.atleast_3d(cv2.copyMakeBorder(inside, above, below, before, after, cv2.BORDER_REFLECT))
+    if above or below or before or after:
+        return np.pad(inside, ((above, below), (before, after), (0, 0)), "symmetric")
+    return inside
 
 
 def _trim(image: np.ndarray, margin: int) -> np.ndarray:
@@ -127,6 +136,9 @@ def _trim(image: np.ndarray, margin: int) -> np.ndarray:
 
 
 def _augment(image: np.ndarray, flips: np.ndarray, order: list[int] | None) -> np.ndarray:
+    if image.shape[2] > 4:  # beyond OpenCV, and NumPy is quick where a pixel is long
+        image = image[:: -1 if flips[1] else 1, :: -1 if flips[0] else 1, order or slice(None)]
+        return np.ascontiguousarray(image.swapaxes(0, 1) if flips[2] else image)
     if flips[0]:
         image = cv2.flip(image, 1)
     if flips[1]:

@@ -6,10 +6,10 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import lmdb
-import numpy as np
 from tqdm import tqdm
 
 from crwkv_sr.atomic import replacing
@@ -17,13 +17,14 @@ from crwkv_sr.data import opacity, pixels
 from crwkv_sr.data.layouts import Layout
 from crwkv_sr.data.pairing import size_fault
 from crwkv_sr.data.parallel import ordered_map
+from crwkv_sr.data.stored import Stored, degraded
 from crwkv_sr.data.writing import LmdbWriter
 from crwkv_sr.errors import InputError, out_of_memory, refusal
 
 _FOLDERS = ("gt.lmdb", "lq.lmdb")
 _LOCK, _SCRATCH, _READY = ".prepare.lock", ".prepare.part", "ready"
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
-Piece = tuple[str, list[tuple[bytes, tuple[int, ...]]]]  # a name; the PNG and shape of the target and of the input
+Piece = tuple[str, list[tuple[bytes, tuple[int, ...]]]]  # a name; the file and shape of the target and of the input
 
 
 def prepare(
@@ -42,7 +43,7 @@ def prepare(
     """
     if layout.paired and scale is None:
         target, source = layout.read(layout.names[0])
-        scale = max(target.shape[0] // source.shape[0], 1)
+        scale = max(len(target.pixels) // len(source.pixels), 1)
     if step and not crop:
         raise InputError("--step needs --crop")
     for flag, value in (("--crop", crop), ("--step", step)):
@@ -123,40 +124,40 @@ def _write(results: Iterator[list[Piece] | str], paths: list[Path]) -> int:
             if isinstance(result, str):  # name the other faults too, so that one more run is enough
                 raise refusal([result, *(other for other in results if isinstance(other, str))])
             for name, sides in result:
-                for writer, (png, shape) in zip(writers, sides, strict=True):
-                    writer.put(name, png, shape)
+                for writer, (encoded, shape) in zip(writers, sides, strict=True):
+                    writer.put(name, encoded, shape)
         for writer in writers:
             writer.finish()
         return len(writers[0])
 
 
-def _sides(name: str, read: list[np.ndarray], scale: int | None) -> list[np.ndarray]:
+def _sides(name: str, read: list[Stored], scale: int | None) -> list[Stored]:
     """Return the target's opaque part and, with a `scale`, an input that is exactly that much smaller."""
-    if len(read) > 1 and (fault := size_fault(read[0].shape, read[1].shape, scale or 1)):
+    read = [Stored(side) if not isinstance(side, Stored) else side for side in read]
+    if len(read) > 1 and (fault := size_fault(read[0].pixels.shape, read[1].pixels.shape, scale or 1)):
         raise InputError(f"the input for '{name}' {fault}")
     box = opacity.opaque_box(read, scale or 1)
     if box and not box[2]:
         raise InputError(f"'{name}' is transparent all over")
-    opaque = (opacity.cut(image, box, reduction) for image, reduction in zip(read, (1, scale or 1), strict=False))
-    target, *given = (pixels.with_channels(image, 3 if image.shape[2] > 2 else 1) for image in opaque)
+    steps = zip(read, (1, scale or 1), strict=False)
+    target, *given = (side.holding(opacity.cut(side.pixels, box, step)) for side, step in steps)
     if scale is None:
         return [target]
-    if min(target.shape[:2]) < scale:
+    if min(target.pixels.shape[:2]) < scale:
         raise InputError(f"'{name}' is smaller than the scale")
-    target = pixels.crop_to_multiple(target, scale)
-    return [target, given[0] if given else pixels.bicubic_down(target, scale)]
+    target = target.holding(pixels.crop_to_multiple(target.pixels, scale))
+    return [target, given[0] if given else degraded(target, None, partial(pixels.bicubic_down, scale=scale))]
 
 
-def _pieces(name: str, sides: list[np.ndarray], crop: int | None, step: int | None) -> Iterator[Piece]:
+def _pieces(name: str, sides: list[Stored], crop: int | None, step: int | None) -> Iterator[Piece]:
     if crop is None:
-        yield name, [(pixels.png(image), image.shape) for image in sides]
+        yield name, [(side.encode()[0], side.pixels.shape) for side in sides]
         return
-    height, width = sides[0].shape[:2]
+    height, width = sides[0].pixels.shape[:2]
     # The last piece of a row or column ends at the edge. A side shorter than `crop` stays whole.
     starts = ([*range(0, side - crop, step or crop), max(side - crop, 0)] for side in (height, width))
     for number, (y, x) in enumerate(itertools.product(*starts), 1):
-        cuts = []
-        for image in sides:
-            ratio = height // image.shape[0]
-            cuts.append(image[y // ratio : (y + crop) // ratio, x // ratio : (x + crop) // ratio])
-        yield f"{name}_s{number:03d}", [(pixels.png(cut), cut.shape) for cut in cuts]
+        cuts = [
+            side.holding(opacity.cut(side.pixels, (y, x, crop, crop), height // len(side.pixels))) for side in sides
+        ]
+        yield from _pieces(f"{name}_s{number:03d}", cuts, None, None)

@@ -12,7 +12,7 @@ import lmdb
 from crwkv_sr import images
 from crwkv_sr.errors import InputError
 
-LMDB_VERSION = 1
+LMDB_VERSIONS = (b"1", b"2")  # writing.py says what they hold
 VERSION_FILE = "crwkv_sr_version.txt"
 
 _environments: dict[tuple[int, int], lmdb.Environment] = {}
@@ -74,7 +74,7 @@ class Lmdb:
     def __init__(self, root: Path) -> None:
         self.root = root
         marker = root / VERSION_FILE
-        if marker.exists() and images.read_bytes(marker).strip() != b"%d" % LMDB_VERSION:
+        if marker.exists() and images.read_bytes(marker).strip() not in LMDB_VERSIONS:
             raise InputError(f"{root}: written by a newer crwkv_sr; upgrade to read it")
         # The keys are the truth. meta_info.txt, which stock BasicSR cuts at the first dot, is not needed.
         unescape = unquote_to_bytes if marker.exists() else bytes

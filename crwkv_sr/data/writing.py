@@ -3,6 +3,8 @@
 Version 1: each value is an upright grey or RGB PNG of 8 or 16 bits, and meta_info.txt has a line
 `KEY.png (H,W,C) 1` for it. The key is the image's whole name in UTF-8, percent-escaped as in a URL, dots included:
 stock BasicSR cuts a key at its first dot and reads only ASCII.
+
+Version 2 is written only where a PNG cannot hold some picture: such a value is a TIFF, and all else is the same.
 """
 
 import os
@@ -12,8 +14,9 @@ from urllib.parse import quote_from_bytes
 import lmdb
 
 from crwkv_sr.atomic import replacing
-from crwkv_sr.data.stores import LMDB_VERSION, VERSION_FILE
+from crwkv_sr.data.stores import VERSION_FILE
 from crwkv_sr.errors import InputError
+from crwkv_sr.images import formats
 
 _BATCH_BYTES = 16 * 2**20
 
@@ -26,12 +29,12 @@ class LmdbWriter:
         self._environment = lmdb.open(str(path), map_size=2**20, sync=False, lock=False)
         self._lines: dict[str, str] = {}
         self._batch: list[tuple[bytes, bytes]] = []
-        self._batch_bytes = 0
+        self._batch_bytes, self._version = 0, 1
 
     def __len__(self) -> int:
         return len(self._lines)
 
-    def put(self, name: str, png: bytes, shape: tuple[int, ...]) -> None:
+    def put(self, name: str, encoded: bytes, shape: tuple[int, ...]) -> None:
         """Add an encoded image of `shape` (H, W, C)."""
         key = quote_from_bytes(os.fsencode(name)).replace(".", "%2E")
         if len(key) > self._environment.max_key_size():
@@ -39,8 +42,10 @@ class LmdbWriter:
         if key in self._lines:
             raise InputError(f"two images would both be stored as '{name}'; rename one")
         self._lines[key] = f"{key}.png ({','.join(map(str, shape))}) 1\n"
-        self._batch.append((key.encode(), png))
-        self._batch_bytes += len(png)
+        self._batch.append((key.encode(), encoded))
+        if formats.by_content(encoded) != "PNG":
+            self._version = 2
+        self._batch_bytes += len(encoded)
         if self._batch_bytes >= _BATCH_BYTES:
             self._commit()
 
@@ -48,7 +53,7 @@ class LmdbWriter:
         """Put everything on disk."""
         self._commit()
         self._environment.sync(True)
-        for name, text in (("meta_info.txt", "".join(self._lines.values())), (VERSION_FILE, f"{LMDB_VERSION}\n")):
+        for name, text in (("meta_info.txt", "".join(self._lines.values())), (VERSION_FILE, f"{self._version}\n")):
             with replacing(self.path / name) as file:
                 file.write(text.encode())
 

@@ -2,13 +2,13 @@
 
 import math
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from crwkv_sr.inference.mirroring import SIGNED, mirrored
+
 _SAMPLES = 2**16
 _FEWEST = 256  # values, for a gap among them to mean anything
-_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32}  # torch can do little with the unsigned types
 
 
 def find_missing(picture: Tensor, nodata: float | None = None) -> Tensor | None:
@@ -48,28 +48,9 @@ def _marks(values: Tensor, least: float, most: float, kind: torch.dtype) -> list
 
 
 def filled(picture: Tensor, missing: Tensor) -> Tensor:
-    """The picture mirrored into its gaps, so that these have no edge and the noise of their surroundings."""
-    kind, masks = picture.dtype, missing.numpy(force=True)
-    planes = picture.view(_SIGNED.get(kind, kind)).clone(memory_format=torch.contiguous_format)
-    for band, (plane, mask) in enumerate(zip(planes.flatten(1), masks, strict=True)):
-        if mask.all():
-            plane.zero_()
-        elif mask.any():
-            if band == 0 or not np.array_equal(mask, masks[band - 1]):
-                gaps, sources = (torch.from_numpy(places).to(plane.device) for places in _mirror_images(mask))
-            plane[gaps] = plane[sources]
-    return planes.view(kind)
-
-
-def _mirror_images(mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The flat index of each gap, and of the place as far behind the nearest edge; the edge's if that is no use."""
-    import cv2
-
-    mask, (height, width) = np.ascontiguousarray(mask), mask.shape
-    _, labels = cv2.distanceTransformWithLabels(mask.view(np.uint8), cv2.DIST_L2, 3, labelType=cv2.DIST_LABEL_PIXEL)
-    gaps, edges = np.flatnonzero(mask), np.flatnonzero(~mask)[np.asarray(labels, np.int32)[mask] - 1]
-    rows, columns = (
-        side - 1 - np.abs((2 * edge - gap) % max(2 * side - 2, 1) - (side - 1))  # folded back into the picture
-        for edge, gap, side in zip(divmod(edges, width), divmod(gaps, width), (height, width), strict=True)
-    )
-    return gaps, np.where(mask[rows, columns], edges, rows * width + columns)
+    """The picture mirrored into its gaps, which may differ from band to band. A band with nothing left is 0."""
+    if missing.eq(missing[:1]).all() and not missing.all():
+        return mirrored(picture, missing[0])
+    bands = zip(picture.view(SIGNED.get(picture.dtype, picture.dtype)).split(1), missing, strict=True)
+    planes = [torch.zeros_like(plane) if gaps.all() else mirrored(plane, gaps) for plane, gaps in bands]
+    return torch.cat(planes).view(picture.dtype)

@@ -33,6 +33,11 @@ class Levels(NamedTuple):
     low: float  # the result's range
     high: float
 
+    def within(self, low: float, high: float, kind: torch.dtype) -> "Levels":
+        """With this range for the result, as far as `kind` holds it."""
+        held = torch.finfo(kind) if kind.is_floating_point else torch.iinfo(kind)
+        return self._replace(low=max(low, held.min), high=min(high, held.max))
+
 
 def checked_range(value_range: Sequence[float] | None) -> Range | None:
     if value_range is None:
@@ -120,9 +125,8 @@ def _find_levels(pixels: Tensor, given: Range | None) -> Levels:
     survey = _survey(pixels)
     black, white = given or _usual_range(survey, pixels.dtype) or _own_range(survey)
     margin = max(_MARGIN * (white - black), 6 * survey.noise)
-    kind = torch.finfo(pixels.dtype) if pixels.is_floating_point() else torch.iinfo(pixels.dtype)
-    low, high = max(min(black, survey.least), kind.min), min(max(white, survey.most), kind.max)
-    return Levels(black, white, black - margin, white + margin, low, high)
+    levels = Levels(black, white, black - margin, white + margin, black, white)
+    return levels.within(min(black, survey.least), max(white, survey.most), pixels.dtype)
 
 
 class _Survey(NamedTuple):
@@ -171,7 +175,7 @@ def _usual_range(survey: _Survey, kind: torch.dtype) -> Range | None:
     elif kind == torch.uint16 and survey.off_grid < 1e-3:
         return 0, 65535
     else:  # instruments and scanners store 10 to 14 bits in 16
-        bits = max(int(survey.top).bit_length(), 8)
+        bits = max(int(survey.brightest if kind.is_signed else survey.top).bit_length(), 8)
         ranges = [(0, 2 ** (16 if bits == 15 and kind == torch.uint16 else bits) - 1)]
     for black, white in ranges:
         slack = (white - black) / 50

@@ -14,13 +14,18 @@ from .. import tables
 from ..checkpoints.foreign import Foreign, architecture
 from ..checkpoints.loading import as_network_g, description_of
 from ..checkpoints.locating import locate, short_names
+from ..checkpoints.reading import read
 from ..config import Options
+from ..data import RestorationDataset
 from ..errors import InputError
+from ..inference.values import Range, checked_range
 from ..metrics import enlarge
+from ..models.cases import Method
 from ..models.checkpoints import logger
-from ..models.evaluation import Method, Scores, compare, mean_scores
+from ..models.evaluation import Scores, compare, mean_scores
 from ..models.normalisation import normalisation
 from . import outputs
+from .options import dataset_class
 from .preflight import Run, further_model, prepared, scores_images
 from .processes import from_first
 
@@ -48,6 +53,7 @@ def test(opt: Options, models: Iterable[str | os.PathLike[str]] = (), *, launche
     given = short_names(models, taken=(NETWORK, "bicubic", "input"))
     for model in given.values():
         locate(model)
+    opt = _with_kept_range(opt, list(given.values()) or [opt["path"]["pretrain_network_g"]])
     no_network = {
         "network_g": None,
         "path": opt["path"] | {"pretrain_network_g": None},
@@ -78,6 +84,20 @@ def test(opt: Options, models: Iterable[str | os.PathLike[str]] = (), *, launche
 test.__test__ = False  # type: ignore[attr-defined]  # or pytest would collect it from any file that imports it
 
 
+def _value_range(weights: str | None) -> Range | None:
+    return checked_range(read(weights).description.value_range) if weights else None
+
+
+def _with_kept_range(opt: Options, models: list[str | None]) -> Options:
+    """A range that all the checkpoints keep becomes the sets' own, as it was in their validation."""
+    kept, *others = {_value_range(weights) for weights in models}
+    if kept is None or others:
+        return opt
+    ours = (key for key, values in opt["datasets"].items() if dataset_class(values, "") is RestorationDataset)
+    bare = {key: opt["datasets"][key] for key in ours if not opt["datasets"][key].get("value_range")}
+    return opt | {"datasets": opt["datasets"] | {key: bare[key] | {"value_range": list(kept)} for key in bare}}
+
+
 def _model(run: Run, network_g: Options | None, weights: str) -> Any:
     changes = {"path": run.opt["path"] | {"pretrain_network_g": weights}}
     if network_g := as_network_g(weights, network_g):
@@ -106,10 +126,13 @@ def _score(opt: Options, networks: dict[str, Any], dataset: Any) -> list[Row]:
     methods = {}
     if val["baseline"]:
         name = "bicubic" if opt["scale"] > 1 else "input"
-        methods[name] = Method(partial(enlarge, scale=opt["scale"]), name if val["save_img"] and not networks else None)
+        tag = name if val["save_img"] and not networks else None
+        rounded = not getattr(dataset, "unclipped", False)  # papers print the score of the very noise
+        methods[name] = Method(partial(enlarge, scale=opt["scale"]), tag, rounded=rounded)
     for name, model in networks.items():
         tag = (val["suffix"] or opt["name"]) if name == NETWORK else name.strip("/").replace("/", "_")
-        methods[name] = Method(model.restore, tag if val["save_img"] else None, None if name == NETWORK else name)
+        kept = _value_range(model.opt["path"]["pretrain_network_g"])
+        methods[name] = Method(model.restore, tag if val["save_img"] else None, None if name == NETWORK else name, kept)
     scores = compare(list(methods.values()), dataset, opt)
     return [Row(dataset.opt["name"], name, images) for name, images in zip(methods, scores, strict=True)]
 

@@ -1,0 +1,25 @@
+# Kodak24: 24 photos in RGB, with Gaussian noise that is neither clipped nor rounded. Papers print sigma 15, 25 and 50.
+# With no weights it scores the input: crwkv-sr test -opt kodak24 -m FILE --force_yml datasets:test:degradation:sigma=50
+name: kodak24
+model_type: RestorationModel
+scale: 1
+num_gpu: auto
+
+datasets:
+  test:
+    name: Kodak24
+    type: RestorationDataset
+    dataroot_gt: datasets/Kodak24
+    color: rgb
+    degradation: {type: gaussian, sigma: 25, clip: false}
+    seed: 0
+
+path:
+  pretrain_network_g: ~
+
+val:
+  baseline: true
+  save_img: false
+  metrics:
+    psnr: {type: calculate_psnr, crop_border: 0}
+    ssim: {type: calculate_ssim, crop_border: 0}

@@ -1,0 +1,60 @@
+# CRWKV for JPEG's artefacts on Y. Score it with classic5 and live1.
+# The network and the length are those of crwkv_paper. A start, for a GPU: no full run of it has been made.
+name: crwkv_jpeg
+model_type: RestorationModel
+scale: 1
+num_gpu: auto
+manual_seed: 0
+
+datasets:
+  train:
+    name: DF2K
+    type: RestorationDataset
+    dataroot_gt: datasets/DF2K/gt.lmdb
+    color: y8
+    degradation: {type: jpeg, quality: [10, 50]} # one number for a model of one quality
+    gt_size: 128
+    use_hflip: true
+    use_rot: true
+    batch_size_per_gpu: 8
+    num_worker_per_gpu: 4
+  val:
+    name: DF2K_held_out
+    type: RestorationDataset
+    dataroot_gt: datasets/DF2K/val
+    color: y8
+    degradation: {type: jpeg, quality: 10}
+
+network_g:
+  type: CRWKV
+  inp_channels: 1
+  out_channels: 1
+  dim: 48
+  num_blocks: [3, 4, 4, 6]
+  num_refinement_blocks: 4
+
+path:
+  pretrain_network_g: ~
+
+train:
+  total_iter: 288000
+  warmup_iter: 1000
+  optim_g: {type: AdamW, lr: 3.0e-4, betas: [0.9, 0.999], weight_decay: 0}
+  scheduler: {type: HoldDecayLR, hold: 192000, eta_min: 1.0e-6, shape: cosine}
+  pixel_opt: {type: L1Loss}
+  grad_clip: 1.0
+  ema_decay: 0.999
+  amp: auto
+  cuda_graph: true
+
+val:
+  val_freq: 8000
+  tile: 1024
+  save_img: false
+  metrics:
+    psnr: {type: calculate_psnr, crop_border: 0}
+
+logger:
+  print_freq: 200
+  save_checkpoint_freq: 8000
+  use_tb_logger: true
