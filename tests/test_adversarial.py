@@ -112,7 +112,7 @@ def test_a_critic_cannot_join_a_run_halfway_but_can_start_from_weights(capsys):
         (STOCK | {"network_d": None}, "network_d is missing"),
         ({"train__net_d_init_iters": 5}, "network_d is missing"),
         (STOCK | {"network_d__num_faet": 2}, "network_d:num_faet is not an option; did you mean num_feat"),
-        (STOCK | {"network_d__type": "VGGStyleDiscriminator"}, "network_d, on patches of [4, 3, 16, 16]"),
+        (STOCK | {"network_d__type": "VGGStyleDiscriminator"}, "network_d: Input size"),
         (STOCK | {"train__gan_opt": {"type": "L1Loss"}}, "train:gan_opt"),
         ({"train__losses": {"tone": {"type": "ToneLoss", "peroid": 2}}}, "train:losses:tone:peroid is not an option"),
         ({"train__losses": {"pix": {"type": "MSELoss"}}}, "train:losses:pix needs another name"),

@@ -212,13 +212,14 @@ def _rank(folder, rank, port, name, stop_at):
     step = RestorationModel.optimize_parameters
 
     def watched(model, iteration):
-        if model.opt["train"]["cuda_graph"] and iteration == model.resumed_at + 1:
+        replayed = model.opt["train"]["cuda_graph"] is True
+        if replayed and iteration == model.resumed_at + 1:
             use_tapes()
             model._replay_stages()
         with mock.patch("torch.distributed.all_reduce", wraps=torch.distributed.all_reduce) as reduce:
             step(model, iteration)
         assert reduce.call_count == len(model.optimizers) + 1  # a flat gradient for each, and the figures
-        if model.opt["train"]["cuda_graph"] and iteration > model.resumed_at + 3:
+        if replayed and iteration > model.resumed_at + 3:
             assert model.forward_backward.recordings and model.clip.recordings and model.update.recordings
         torch.save(model.net_g.state_dict(), f"rank_{rank}.pth")
         if (rank, iteration) == (1, stop_at):

@@ -14,6 +14,7 @@ from torch import nn
 from crwkv_sr.errors import InputError
 from crwkv_sr.inference.tiling import self_ensemble, tiled
 from crwkv_sr.models import RestorationModel
+from crwkv_sr.models.compiling import compile_in_place
 from crwkv_sr.training.options import read_options
 
 RECIPES = [f"{net}_{kind}" for net in ("crwkv", "omnirwkvsr") for kind in ("paper", "small", "short")]
@@ -137,13 +138,13 @@ def test_compile_auto_does_without_a_compiler_that_fails():
         raise RuntimeError("no Triton")
 
     torch.compiler.reset()
-    lenient, insistent = build_model(train__compile="auto"), build_model(train__compile=True)
+    lenient = build_model()
     with torch.compiler.set_stance(force_backend=broken):
-        lenient._compile(lenient.net_g, on_gpu=True)
+        compile_in_place(lenient.net_g, lenient.device, required=False)
         lenient.feed_data(batch())
         lenient.optimize_parameters(1)
         with pytest.raises(InputError, match="train:compile cannot work here"):
-            insistent._compile(insistent.net_g, on_gpu=True)
+            compile_in_place(lenient.net_g, lenient.device, required=True)
     assert_identical(flat(lenient.net_g), flat(stepped().net_g))
 
 

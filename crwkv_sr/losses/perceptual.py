@@ -81,7 +81,7 @@ class FeatureCritic(nn.Module):
         self.heads = nn.ModuleList(
             nn.Sequential(_layer(width, 4 * c), _layer(4 * c, 4 * c), nn.Conv2d(4 * c, 8, 1)) for width in (256, 512)
         )
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> Tensor:
         maps = unit_maps(images)[2:4]

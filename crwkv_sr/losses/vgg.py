@@ -45,7 +45,7 @@ def vgg16_layers() -> nn.Sequential:
 @cache
 def _stages(device: torch.device, dtype: torch.dtype) -> nn.Sequential:
     with torch.inference_mode(False):
-        return vgg16_layers()[: _STAGE_ENDS[-1] + 1].to(device, dtype, memory_format=torch.channels_last)
+        return vgg16_layers()[: _STAGE_ENDS[-1] + 1].to(device, dtype).to(memory_format=torch.channels_last)
 
 
 @contextmanager

@@ -6,12 +6,13 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..config.messages import blamed_on
 from .checkpoints import logger
 
 _WARM_UP = 2  # ordinary calls for each shape, in which kernels are compiled and chosen. A watched one follows.
+_KNOWN = ("crwkv_sr.archs.", "crwkv_sr.layers.", "crwkv_sr.losses.", "torch.nn.", "basicsr.losses.")
 
 
 class _Recording:
@@ -68,3 +69,22 @@ class Replayed:
         else:
             self.recordable.add(key)
         return result
+
+
+def known_to_replay(module: nn.Module) -> bool:
+    """Whether all its parts are ours, torch's or BasicSR's losses. Others' may decide things in Python at each step."""
+    return all(type(part).__module__.startswith(_KNOWN) for part in module.modules())
+
+
+def fetching(figures: Tensor) -> Callable[[], list[float]]:
+    """Start copying the figures to the host. Reading them later does not wait for work that was queued meanwhile."""
+    if not figures.is_cuda:
+        return figures.tolist
+    on_host, copied = figures.to("cpu", non_blocking=True), torch.cuda.Event()
+    copied.record()
+
+    def read() -> list[float]:
+        copied.synchronize()
+        return on_host.tolist()
+
+    return read

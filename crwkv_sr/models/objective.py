@@ -1,7 +1,8 @@
 """What a run minimises: its losses, and those of its critic if it has one. docs/training.md lists the options."""
 
 import inspect
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import torch
 from basicsr.losses import build_loss
@@ -69,6 +70,21 @@ class Objective:
             raise InputError(f"train:gan_opt must be a loss on a critic's verdict, such as GANLoss, not {self.gan}")
         self.gan_share = torch.ones((), device=device)
 
+    def modules(self) -> list[nn.Module]:
+        return [loss for loss in (*self.criteria.values(), self.perceptual, self.gan) if loss is not None]
+
+    @torch.no_grad()
+    def try_out(self, channels: int, sides: Iterable[int]) -> None:
+        """See that the losses and the critic can take patches of these sizes. It leaves the critic as it was."""
+        if self.critic is not None:
+            self.critic.eval()
+        for side in set(sides):
+            patch = torch.full((2, channels, side, side), 0.5, device=self.device)
+            with blamed_on(f"train's losses, on patches of {side} pixels"):
+                self(patch, patch, 1)
+        if self.critic is not None:
+            self.critic.train()
+
     def move_to(self, iteration: int) -> None:
         """Set what depends on the iteration. This is no part of a recording."""
         if warmup := self.train["gan_warmup_iter"]:
@@ -101,7 +117,7 @@ class Objective:
         """SRGAN's losses. Both sides learn from one verdict on the output, where BasicSR asks for it twice."""
         assert self.critic is not None and self.gan is not None
         with (
-            blamed_on(f"network_d, on patches of {list(target.shape)}"),
+            blamed_on("network_d"),
             torch.autocast(self.device.type, self.amp, enabled=self.amp is not None),
             parametrize.cached(),
         ):
@@ -121,6 +137,6 @@ def _terms(name: str, criterion: nn.Module, output: Tensor, target: Tensor, shar
     return {key: loss.float().mean() * weight for key, loss in terms if loss is not None}
 
 
-def _widened(verdict: Tensor | list) -> Tensor | list:
+def _widened(verdict: Any) -> Any:
     """In float32. A critic at several scales gives lists."""
     return verdict.float() if isinstance(verdict, Tensor) else [_widened(part) for part in verdict]

@@ -12,46 +12,22 @@ from torch.nn.parallel import DataParallel
 
 from ..checkpoints.loading import rebuild
 from ..config import Options
+from ..config.checking import is_ours
 from ..config.messages import blamed_on
 from ..errors import InputError
-from ..layers import Block
-from .checkpoints import logger
-from .graphs import Replayed
+from .compiling import compile_in_place
+from .graphs import Replayed, fetching, known_to_replay
 from .objective import Figures, Objective
 from .safe_model import SafeModel
 from .scoring_model import ScoringModel
 from .updates import Average, Learner, average_over_processes
-
-_GRAPHS = 256  # compiled graphs allowed: one for each kind of block, width and patch size
-
-
-def _compiler_fault(device: torch.device) -> str | None:
-    """Why torch.compile fails on a device, if it does: Triton or a C compiler is absent, or the card is too old."""
-    try:
-        torch.compile(lambda x: x * 2 + 1)(torch.ones(8, device=device))
-    except Exception as error:
-        return f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
-    return None
-
-
-def _fetch(figures: Tensor) -> Callable[[], list[float]]:
-    """Start copying the figures to the host. Reading them later does not wait for work that was queued meanwhile."""
-    if not figures.is_cuda:
-        return figures.tolist
-    on_host, copied = figures.to("cpu", non_blocking=True), torch.cuda.Event()
-    copied.record()
-
-    def read() -> list[float]:
-        copied.synchronize()
-        return on_host.tolist()
-
-    return read
 
 
 class RestorationModel(ScoringModel):
     """Mixed precision, clipping, accumulation, compilation, mixup, EMA and a critic: see docs/training.md."""
 
     OWN_STEP = True
+    net_d: nn.Module | None = None
 
     def __init__(self, opt: Options) -> None:
         SafeModel.__init__(self, opt)  # not SRModel's, which cannot do without `network_g`
@@ -118,8 +94,9 @@ class RestorationModel(ScoringModel):
         self.skip, self.ema_share = (torch.zeros((), device=self.device) for _ in range(2))
 
         if on_gpu if train["compile"] == "auto" else train["compile"]:
-            self._compile(net, on_gpu)
-        if train["cuda_graph"] and on_gpu and net is self.net_g:  # neither wrapper for several GPUs can be recorded
+            compiled = self.net_g if isinstance(self.net_g, DataParallel) else net
+            compile_in_place(compiled, self.device if on_gpu else None, required=train["compile"] != "auto")
+        if on_gpu and self._wants_graphs():
             self._replay_stages()
 
     def _new_critic(self) -> nn.Module | None:
@@ -143,10 +120,17 @@ class RestorationModel(ScoringModel):
 
     def _from_first_process(self, tensors_of: Callable[[nn.Module], Iterator[Tensor]]) -> None:
         if self.opt["dist"]:
-            for net in filter(lambda net: net is not None, (self.net_g, self.net_d)):
-                for tensor in tensors_of(net):
-                    torch.distributed.broadcast(shared := tensor.detach().contiguous(), 0)
-                    tensor.detach().copy_(shared)
+            for tensor in tensors_of(nn.ModuleList(net for net in (self.net_g, self.net_d) if net is not None)):
+                torch.distributed.broadcast(shared := tensor.detach().contiguous(), 0)
+                tensor.detach().copy_(shared)
+
+    def _wants_graphs(self) -> bool:
+        if self.net_g is not self.get_bare_model(self.net_g):  # neither of torch's wrappers for several GPUs records
+            return False
+        if (wanted := self.opt["train"]["cuda_graph"]) != "auto":
+            return wanted
+        parts = [self.net_g, self.net_d, *self.objective.modules()]
+        return is_ours(type(self)) and all(known_to_replay(part) for part in parts if part is not None)
 
     def _replay_stages(self) -> None:
         stages = ["forward_backward", "clip"] + ["update"] * all(learner.recordable for learner in self.learners)
@@ -157,23 +141,6 @@ class RestorationModel(ScoringModel):
         """DataParallel turns autocast on in its threads, but at the default type: float16, with no loss scaling."""
         if torch.is_autocast_enabled(self.device.type):
             torch.set_autocast_dtype(self.device.type, self.amp_dtype)  # type: ignore[arg-type]
-
-    def _compile(self, net: nn.Module, on_gpu: bool) -> None:
-        """Compile in place, so that keys keep their names. Blocks of one shape share one graph."""
-        if isinstance(self.net_g, DataParallel):
-            logger.warning("Not compiling: that needs one process for each GPU, as torchrun starts them.")
-            return
-        if on_gpu and (obstacle := _compiler_fault(self.device)):
-            if self.opt["train"]["compile"] != "auto":
-                raise InputError(f"train:compile cannot work here: {obstacle}")
-            logger.warning(f"Not compiling: {obstacle}")
-            return
-        config = torch._dynamo.config
-        config.recompile_limit = max(config.recompile_limit, _GRAPHS)
-        config.accumulated_recompile_limit = max(config.accumulated_recompile_limit, 4 * _GRAPHS)
-        blocks: list[nn.Module] = [module for module in net.modules() if isinstance(module, Block)]
-        for module in blocks or [net]:
-            module.compile(dynamic=False)
 
     def feed_data(self, data: dict[str, Any]) -> None:
         self.lq = self._to_device(data["lq"])
@@ -205,7 +172,7 @@ class RestorationModel(ScoringModel):
         if self.opt["dist"]:
             for flat in (*(flat for learner in self._learning(generator_learns) for flat in learner.flats), figures):
                 average_over_processes(flat)
-        read_figures = _fetch(self.clip(figures, generator_learns))
+        read_figures = fetching(self.clip(figures, generator_learns))
         self.update(generator_learns)  # the device is busy with this while the host goes on to the next batch
         norms = ["grad_norm"] * generator_learns + ["grad_norm_d"] * (self.net_d is not None)
         self.log_dict = dict(zip([*names, *norms], read_figures(), strict=True))
@@ -222,7 +189,7 @@ class RestorationModel(ScoringModel):
         for learner in learners:
             learner.optimizer.zero_grad()
         pieces = zip(*(images.chunk(self.opt["train"]["accumulate"]) for images in (lq, gt)), strict=True)
-        parts = [self._backward(*piece, len(piece[0]) / len(lq), generator_learns) for piece in pieces]
+        parts = [self._backward(given, target, len(given) / len(lq), generator_learns) for given, target in pieces]
         for learner in learners:
             learner.gather()
         return list(parts[0]), torch.stack([x for part in parts for x in part.values()]).view(len(parts), -1).sum(0)

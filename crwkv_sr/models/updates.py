@@ -52,7 +52,7 @@ class Learner:
         if len(taken) < len(self.grads):
             torch._foreach_zero_(self.flats)
         if taken:
-            torch._foreach_copy_(*zip(*taken, strict=True))
+            torch._foreach_copy_([grad for grad, _ in taken], [found for _, found in taken])
         for parameter, grad in zip(self.parameters, self.grads, strict=True):
             parameter.grad = grad
 
