@@ -10,6 +10,7 @@ from crwkv_sr.errors import InputError
 _REACH = 5
 _WINDOW = cv2.getGaussianKernel(2 * _REACH + 1, 1.5)
 _C1, _C2 = (0.01 * 255) ** 2, (0.03 * 255) ** 2
+_CHANNELS = 128  # the most that OpenCV takes
 _STRIP = 64  # rows at a time, which stay in the cache
 
 
@@ -46,9 +47,14 @@ def _mean_ssim(x: np.ndarray, y: np.ndarray, across_channels: np.ndarray | None)
     if min(height, width) < 1:
         return math.nan
 
+    def smooth(z: np.ndarray) -> np.ndarray:
+        return cv2.sepFilter2D(z, -1, _WINDOW, _WINDOW)[_REACH:-_REACH, _REACH:-_REACH]
+
     def mean(z: np.ndarray) -> np.ndarray:
-        z = cv2.sepFilter2D(z, -1, _WINDOW, _WINDOW)[_REACH:-_REACH, _REACH:-_REACH]
-        return z if across_channels is None else cv2.transform(z, across_channels)
+        if z.shape[2] > _CHANNELS:
+            z = np.dstack([smooth(z[..., first : first + _CHANNELS]) for first in range(0, z.shape[2], _CHANNELS)])
+            return z if across_channels is None else z @ across_channels.T
+        return smooth(z) if across_channels is None else cv2.transform(smooth(z), across_channels)
 
     total = 0.0
     for top in range(0, height, _STRIP):

@@ -14,7 +14,7 @@ from ..config import Options
 from ..config.messages import blamed_on
 from ..errors import InputError
 from ..losses.vgg import sharing_maps
-from .evaluation import check_fit
+from .cases import check_fit
 
 Figures = dict[str, Tensor]
 
