@@ -110,7 +110,7 @@ def test_python(code, monkeypatch):
     stock = yaml.safe_load(options.find_options("omnirwkvsr_small").read_bytes())
     stock["train"] |= {"total_iter": 2, "warmup_iter": 1}
     Path("stock.yml").write_text(yaml.safe_dump(stock))
-    network = CRWKV(dim=16, num_blocks=(0, 0, 0, 0), num_refinement_blocks=0)
+    network = CRWKV(dim=16, num_blocks=(0, 0, 0, 1), num_refinement_blocks=0)
     exec(code, {"network": network, "image": torch.rand(1, 3, 8, 8)})
 
 

@@ -94,7 +94,7 @@ def test_it_trains_when_installed_outside_the_checkout(wheel, tmp_path):
     overrides = [
         "datasets:train:dataroot_gt=photos",
         "datasets:train:gt_size=16",
-        "network_g:num_blocks=[0, 0, 0, 0]",  # leaves the fewest kernels to compile
+        "network_g:num_blocks=[0, 0, 0, 1]",  # the fewest kernels to compile, with a block's among them
         "train:total_iter=2",
         "train:warmup_iter=1",
     ]
@@ -104,4 +104,5 @@ def test_it_trains_when_installed_outside_the_checkout(wheel, tmp_path):
     run(*command, cwd=work, env=environment)
 
     assert list(work.glob("experiments/*/models/net_g_latest.pth"))
-    assert list((site / "crwkv_sr/kernels").rglob("*.nbi")), "the installed kernels are not the ones that ran"
+    compiled = {path.name.partition(".")[0] for path in (site / "crwkv_sr/kernels").rglob("*.nbi")}
+    assert "channel_mix" in compiled, "the installed kernels are not the ones that ran"
