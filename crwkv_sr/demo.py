@@ -16,6 +16,7 @@ from crwkv_sr.checkpoints.loading import load
 from crwkv_sr.data import RestorationDataset, pixels
 from crwkv_sr.data.layouts import Layout
 from crwkv_sr.data.prepare import prepare
+from crwkv_sr.data.stored import Stored
 from crwkv_sr.images import read_image
 from crwkv_sr.training.loop import train
 from crwkv_sr.training.options import read_options
@@ -87,7 +88,7 @@ def run_demo(kind: str, root: Path, iterations: int | None = None) -> None:
 
 def _pack(files: list[Path], folder: Path) -> str:
     paths = {file.stem: file for file in files}
-    layout = Layout("photos", list(paths), lambda name: [read_image(paths[name])], paired=False)
+    layout = Layout("photos", list(paths), lambda name: [Stored(read_image(paths[name]))], paired=False)
     ((path, count),) = prepare(layout, folder, overwrite=True).items()
     print(f"Packed {count} photos into {path}")
     return str(path)

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,11 +12,22 @@ from .atomic import replacing
 Cell = str | int | float | None
 Lines = Sequence[Sequence[str]]
 
+_MATHS = r"""
+    ±:\pm −:- ×:\times ÷:\div ·:\cdot ≥:\geq ≤:\leq ≠:\neq ≈:\approx ∼:\sim ∞:\infty ∈:\in √:\surd ∑:\sum
+    ∂:\partial ∇:\nabla ⊙:\odot ⊕:\oplus ⊗:\otimes ℓ:\ell →:\rightarrow ←:\leftarrow ↔:\leftrightarrow
+    ↑:\uparrow ↓:\downarrow ✓:\surd ✗:\times °:^\circ ¹:^1 ²:^2 ³:^3 ₀:_0 ₁:_1 ₂:_2
+    α:\alpha β:\beta γ:\gamma δ:\delta ε:\varepsilon ζ:\zeta η:\eta θ:\theta ι:\iota κ:\kappa λ:\lambda μ:\mu µ:\mu
+    ν:\nu ξ:\xi π:\pi ρ:\rho σ:\sigma τ:\tau υ:\upsilon φ:\varphi ϕ:\phi χ:\chi ψ:\psi ω:\omega
+    Γ:\Gamma Δ:\Delta Θ:\Theta Λ:\Lambda Ξ:\Xi Π:\Pi Σ:\Sigma Φ:\Phi Ψ:\Psi Ω:\Omega
+"""
+_KNOWN_TO_LATEX = re.compile("[ -~À-ÏÑ-ÖØ-Ýß-ïñ-öø-ýÿĆćČčĚěĞğŁłŃńŐőŒœŘřŚśŞşŠšŰűŹ-ž–—‘’“”…†‡§]")
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
     "^": r"\textasciicircum{}",
-    "±": r"$\pm$",
+    '"': r"\texttt{\char34}",
+    "`": r"\`{}",
+    **{sign: f"${name}$" for sign, name in (entry.split(":") for entry in _MATHS.split())},
     **{character: f"${character}$" for character in "<>|"},
     **{character: f"{{{character}}}" for character in "[]*"},  # after \\ they would be read as its argument
 }
@@ -42,12 +54,20 @@ def latex(lines: Lines, caption: str) -> str:
     """A `table` that needs no package."""
 
     def escaped(cell: str) -> str:
-        return " ".join(cell.split()).translate(str.maketrans(_LATEX))
+        text = "".join(map(_in_latex, unicodedata.normalize("NFC", " ".join(cell.split()))))
+        return re.sub(r"([-'])(?=\1)", r"\1{}", text)  # -- would become a dash
 
     header, *body = (" & ".join(map(escaped, line)) + r" \\" for line in lines)
     tabular = [rf"\begin{{tabular}}{{l{'r' * (len(lines[0]) - 1)}}}", r"\hline", header, r"\hline", *body, r"\hline"]
     start = [r"\begin{table}", r"\centering", rf"\caption{{{escaped(caption)}}}"]
     return "\n".join([*start, *tabular, r"\end{tabular}", r"\end{table}"])
+
+
+def _in_latex(character: str) -> str:
+    """One that pdfLaTeX does not know, and would stop at, stands as its code."""
+    if character in _LATEX:
+        return _LATEX[character]
+    return character if _KNOWN_TO_LATEX.match(character) else f"(U+{ord(character):04X})"
 
 
 def write_csv(lines: Sequence[Sequence[Cell]], path: Path) -> None:

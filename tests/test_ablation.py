@@ -2,10 +2,11 @@
 
 import csv
 import math
+import shutil
 from pathlib import Path
 
 import pytest
-from runs import OMNI, TEST, assert_identical, refusal, train, weights, write_options
+from runs import OMNI, TEST, assert_identical, photo, refusal, train, weights, write_options
 from scipy import stats
 
 from crwkv_sr import archs, tables
@@ -71,6 +72,21 @@ def test_runs_are_reused_until_their_options_change(trained):
     assert len(set(trained)) == 4 and lines()[1]["parameters"] == before[1]["parameters"]
 
 
+def test_runs_of_other_data_or_another_start_are_refused_before_any_trains(trained, capsys):
+    assert train(**SHORT) == 0
+    shutil.copy("experiments/run/models/net_g_2.pth", "start.pth")
+    start = {"path__pretrain_network_g": "start.pth"}
+    assert ablate("--vary", "train:optim_g:lr=1e-3", **start) == 0
+    shutil.copy("experiments/run/models/net_g_4.pth", "start.pth")
+    photo(9).save("gt/0002.png")
+    message = refusal(ablate("--vary", "train:optim_g:lr=1e-4", **start), capsys)
+    assert "in dataroot_gt, 0002.png changed; in the starting weights, start.pth changed" in message
+    assert len(trained) == 2
+    shutil.rmtree(f"experiments/run_ablation/{trained[0]}")
+    assert ablate("--vary", "train:optim_g:lr=1e-4", **start) == 0
+    assert len(trained) == 4
+
+
 def test_a_stopped_run_continues(trained, capsys):
     assert ablate("--vary", "network_g:num_feat=6") == 0
     name = f"run_ablation/{trained[1]}"
@@ -101,6 +117,8 @@ def test_a_run_that_diverges_leaves_the_other_rows(capsys):
         (["--vary", "network_g:num_feat=6"], {"datasets__val": None}, "datasets:val"),
         (["--vary", "network_g:num_feat=6", "network_g:upscale=3"], {}, "the row network_g:upscale=3"),
         (["--vary", "network_g:embed_dim=32,20"], {"network_g": OMNI}, "multiple of head_size"),
+        (["--vary", "datasets:train:dataroot_gt=missing"], {}, "the row datasets:train:dataroot_gt=missing"),
+        (["--vary", "datasets:train:gt_size=64"], {}, "the row datasets:train:gt_size=64"),
         (["--base", "crwkv_short"], {}, "has no rows"),
     ],
 )
@@ -158,3 +176,5 @@ def test_labels_stay_text():
     cells = [["a", "b"], [r"[x] 5% & a_b|\c *d*", "1 ± 2"]]
     assert r"| [x] 5% \& a_b\|\\c \*d\* | 1 ± 2 |" in tables.markdown(cells, "")
     assert r"{[}x{]} 5\% \& a\_b$|$\textbackslash{}c {*}d{*} & 1 $\pm$ 2 \\" in tables.latex(cells, "")
+    latex = tables.latex([["a"], ["σ ≥ 25, −FMix --ensemble é 結"]], "")
+    assert r"$\sigma$ $\geq$ 25, $-$FMix -{}-ensemble é (U+7D50) \\" in latex

@@ -16,10 +16,14 @@ from runs import OMNI, assert_identical, photo, refusal
 
 import crwkv_sr
 from crwkv_sr.archs import CRWKV, OmniRWKVSR
+from crwkv_sr.checkpoints.loading import description_of
+from crwkv_sr.checkpoints.reading import read
 from crwkv_sr.cli import main
+from crwkv_sr.export.writing import export
 from crwkv_sr.models import RestorationModel
 from crwkv_sr.training import finetuning_data
 from crwkv_sr.training.finetuning import finetune
+from crwkv_sr.training.finetuning_plan import usual_degradation
 
 
 @pytest.fixture(autouse=True)
@@ -54,6 +58,18 @@ def test_a_bundled_model_learns_an_unfamiliar_blur(capsys):
     lq, gt = map(np.array, pair(skimage.data.coffee()[40:136, 200:296]))
     old, new = (cv2.PSNR(crwkv_sr.restore(crwkv_sr.load(name), lq), gt) for name in ("sr-x2", "out/finetuned.pth"))
     assert new > old + 0.05
+
+
+@pytest.mark.usefixtures("small_vgg")
+def test_a_sharp_model_is_tuned_against_a_critic_and_judged_by_dists(capsys):
+    pytest.importorskip("DISTS_pytorch")
+    export(crwkv_sr.load("start.pth"), "sharp.pth", adversarial=True)
+    assert tune(model="sharp.pth", steps=5) == 0
+    assert "DISTS (lower is better) on 1 held out" in capsys.readouterr().out
+    assert (options()["network_d"]["type"], next(iter(options()["val"]["metrics"]))) == ("FeatureCritic", "dists")
+    assert description_of(crwkv_sr.load("out/finetuned.pth")).adversarial
+    assert tune("--no-sharp", model="sharp.pth", out="faithful") == 0
+    assert "network_d" not in options("faithful")
 
 
 def test_weights_that_get_worse_are_not_handed_back(monkeypatch, capsys):
@@ -131,6 +147,53 @@ def test_nothing_of_the_users_is_overwritten_or_mixed_up(capsys):
     photo(0).save("one/a.png")
     assert "two pictures" in refusal(tune(gt="one"), capsys)
     assert tune() == 0
-    assert "another model" in refusal(tune(model="out/finetuned.pth"), capsys)
-    assert "other pictures" in refusal(tune("--lq", "lq"), capsys)
+    assert "MODEL changed" in refusal(tune(model="out/finetuned.pth"), capsys)
+    assert "dataroot_lq added, degradation removed" in refusal(tune("--lq", "lq"), capsys)
     assert Path("start.pth").read_bytes() == before
+
+
+def test_a_run_of_other_pictures_weights_or_options_is_refused_with_what_changed(capsys):
+    assert tune() == 0
+    kept = {name: Path(name).read_bytes() for name in ("gt/0001.png", "start.pth", "out/finetune.yml")}
+    photo(9).save("gt/0001.png"), photo(8).save("gt/new.png")
+    torch.save(OmniRWKVSR(upscale=2, embed_dim=16, depths=[1]).state_dict(), "start.pth")
+    Path("out/finetune.yml").write_bytes(kept["out/finetune.yml"].replace(b"lr: 0.001", b"lr: 0.01"))
+    message = refusal(tune(steps=4), capsys)
+    assert "0001.png changed, new.png added" in message and "start.pth changed" in message
+    assert "train:optim_g:lr changed" in message
+
+    Path("gt/new.png").unlink()
+    for name, content in kept.items():
+        Path(name).write_bytes(content)
+    assert tune(steps=3) == 0
+    Path("out/made_from.json").unlink()
+    assert "no record" in refusal(tune(steps=3), capsys)
+    Path("out/made_from.json").touch()
+    assert tune(steps=3) == 0
+
+
+@pytest.mark.parametrize("name", [" {}.png", "two\nlines{}.png", os.fsdecode(b"caf\xe9{}.png")])
+def test_any_name_of_a_picture_is_read_back(name):
+    Path("odd").mkdir()
+    for index in range(3):
+        photo(index).save(Path("odd", name.format(index)), "PNG")
+    assert tune(gt="odd", steps=1) == 0
+    assert len(Path("out/trained_on.txt").read_text().splitlines()) == 2
+
+
+@pytest.mark.parametrize(("name", "kind"), [("photo-x2", "photo"), ("sr-x2", "bicubic")])
+def test_inputs_are_made_as_the_models_were_whatever_its_file_is_called(name, kind):
+    net = crwkv_sr.load(name)
+    export(net, "denoise.safetensors", degradation={"type": kind})
+    assert usual_degradation(crwkv_sr.load("denoise.safetensors")) == {"type": kind}
+    torch.save(net.state_dict(), "undescribed.pth")
+    assert usual_degradation(crwkv_sr.load("undescribed.pth")) == kind
+
+
+def test_the_result_keeps_the_degradation_and_the_normalisation():
+    stated = {"degradation": {"type": "photo", "blur": 0.3}, "normalisation": {"mean": [0.5], "std": [0.25]}}
+    export(crwkv_sr.load("start.pth"), "normal.pth", **stated)
+    assert tune(model="normal.pth") == 0
+    for weights in ("out/finetuned.pth", "out/run/models/net_g_latest.pth"):
+        about = read(weights).description
+        assert {key: getattr(about, key) for key in stated} == stated

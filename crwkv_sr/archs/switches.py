@@ -42,8 +42,8 @@ class Network(nn.Module):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
         for key in [key for key in state_dict if key.startswith(prefix + DESCRIPTION)]:
-            theirs = json.loads(key.removeprefix(prefix + DESCRIPTION)).get("classes", [])
-            if lineage(type(self))[-len(theirs) :] == theirs:
+            own, theirs = lineage(type(self)), json.loads(key.removeprefix(prefix + DESCRIPTION)).get("classes", [])
+            if own[len(own) - len(theirs) :] == theirs:
                 del state_dict[key]  # from torch's own copy
         super()._load_from_state_dict(state_dict, prefix, *args)
 

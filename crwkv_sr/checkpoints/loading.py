@@ -58,7 +58,7 @@ def network_of(checkpoint: Checkpoint) -> nn.Module:
     net: Any
     if about.network is not None and (about.network["type"] not in _OURS or len(about.classes) > 1):
         net = _described(about.network, state)
-    elif about.network is not None or is_ours(state):
+    elif about.network is not None or our_class(state):
         net = from_state(state)  # the shapes give the same arguments, and cannot ask for more memory than the file has
     else:
         net = by_spandrel(state)
@@ -70,12 +70,12 @@ def network_of(checkpoint: Checkpoint) -> nn.Module:
     return with_description(net.eval(), about)
 
 
-def is_ours(state: dict[str, Tensor]) -> bool:
+def our_class(state: dict[str, Tensor]) -> type[nn.Module] | None:
+    """Which of our networks has weights of these names, if any. They may be of a subclass."""
     try:
-        describe(state)
+        return describe(state)[0]
     except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError):  # others may share a few names
-        return False
-    return True
+        return None
 
 
 def with_description(net: Any, about: Description) -> Any:

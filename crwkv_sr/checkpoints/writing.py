@@ -6,12 +6,12 @@ from typing import Any
 from torch import Tensor
 
 from .description import KEY, Description
-from .loading import is_ours
+from .loading import our_class
 from .reading import Checkpoint
 
 
 def stored_state(state: dict[str, Tensor], description: Description) -> dict[str, Tensor]:
-    return Checkpoint(state, description).self_describing() if is_ours(state) else state
+    return Checkpoint(state, description).self_describing() if our_class(state) else state
 
 
 def pth_content(states: Mapping[str, dict[str, Tensor]], description: Description) -> dict[str, Any]:

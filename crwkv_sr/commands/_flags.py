@@ -1,12 +1,21 @@
-"""BasicSR's flags, which the commands that read an option file share."""
+"""The flags that several commands share, BasicSR's among them."""
 
 import argparse
 from typing import Any
 
 from ..errors import InputError
 
+MODEL_HELP = "a bundled name, a checkpoint of ours or any that spandrel loads, or hf://OWNER/REPO/FILE"
+
+
+def add_imports(parser: argparse.ArgumentParser) -> None:
+    """`cli` imports them before it runs the command."""
+    about = "a Python file or module of your own, which defines a network, a loss or a dataset; may be repeated"
+    parser.add_argument("--import", action="append", default=[], dest="imports", metavar="FILE_OR_MODULE", help=about)
+
 
 def add_overrides(parser: argparse.ArgumentParser) -> None:
+    add_imports(parser)
     parser.add_argument(
         "--force_yml",
         nargs="+",

@@ -8,23 +8,25 @@ before it is written.
 import argparse
 from pathlib import Path
 
-from crwkv_sr.errors import InputError
+from ..errors import InputError
+from ._flags import MODEL_HELP, add_imports
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a bundled name, or a .pth or .safetensors checkpoint")
+    add("model", metavar="MODEL", help=MODEL_HELP)
     add("-o", "--output", type=Path, required=True, metavar="FILE", help="a .safetensors, .pth or .onnx file")
     add("--float16", action="store_true", help="store the weights in half the size; they load as float32")
     add("--overwrite", action="store_true", help="replace FILE if it exists")
+    add_imports(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     import yaml
 
-    from crwkv_sr.checkpoints.loading import description_of, load
-    from crwkv_sr.checkpoints.locating import locate
-    from crwkv_sr.export.writing import export
+    from ..checkpoints.loading import description_of, load
+    from ..checkpoints.locating import locate
+    from ..export.writing import export
 
     target = args.output.resolve()
     if target.is_dir():

@@ -8,7 +8,7 @@ import argparse
 from pathlib import Path
 
 from ..errors import InputError
-from ._flags import add_network_flags, network_options
+from ._flags import MODEL_HELP, add_network_flags, network_options
 
 
 def _box(text: str) -> tuple[int, int, int]:
@@ -23,13 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("kind", choices=("field", "spectrum", "crops"))
     add("images", nargs="+", metavar="IMAGE", help="the networks' inputs, or folders of them")
-    add(
-        "-m",
-        "--model",
-        action="append",
-        default=[],
-        help="a bundled name or a checkpoint, ours or any that spandrel loads; may be repeated",
-    )
+    add("-m", "--model", action="append", default=[], help=f"{MODEL_HELP}; may be repeated")
     add("-o", "--output", type=Path, required=True, metavar="FILE", help="a .png, .pdf or .svg file")
     add("--overwrite", action="store_true", help="replace FILE if it exists")
     add("--size", type=int, metavar="N", help="the side of the square that is shown (default: 128, 256 and 96 by kind)")
@@ -42,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
     from ..studies import figures
     from ..studies.figures.drawing import file_format, files
 
-    output = args.output.expanduser()
+    output = args.output
     file_format(output)
     if args.kind != "crops" and (args.truth or args.box):
         raise InputError("--truth and --box are for crops")

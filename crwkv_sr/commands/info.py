@@ -5,7 +5,7 @@ import json
 import re
 
 from ..errors import InputError
-from ._flags import add_network_flags, network_options
+from ._flags import MODEL_HELP, add_network_flags, network_options
 
 
 def _size(text: str) -> tuple[int, int]:
@@ -16,7 +16,7 @@ def _size(text: str) -> tuple[int, int]:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", nargs="?", metavar="MODEL", help="a bundled name or a checkpoint, ours or any that spandrel loads")
+    add("model", nargs="?", metavar="MODEL", help=MODEL_HELP)
     add("--size", type=_size, default=(256, 256), metavar="WxH", help="of the input (default: 256x256)")
     add("--json", action="store_true", help="print JSON")
     add("--no-timing", action="store_true", help="count only, which is quick at any size")

@@ -9,7 +9,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ..training.editors import json_schema
+    from ..training.json_schema import json_schema
 
     print(json.dumps(json_schema(), separators=(",", ":")))
     return 0

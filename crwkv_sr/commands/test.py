@@ -5,7 +5,7 @@ Prints one table, and writes each image's scores to results/NAME/scores.csv unde
 
 import argparse
 
-from ._flags import add_option_flags, options_from
+from ._flags import MODEL_HELP, add_option_flags, options_from
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         action="extend",
         default=[],
-        help="bundled names or checkpoints, ours or any that spandrel loads, in place of path:pretrain_network_g",
+        help=f"in place of path:pretrain_network_g, each {MODEL_HELP}",
     )
 
 

@@ -4,7 +4,6 @@ This uses torch's TorchScript tracer. With free sizes its successor, `dynamo=Tru
 """
 
 import io
-import warnings
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from typing import Any
@@ -90,8 +89,7 @@ def trace(function: Callable[[Tensor], Tensor], example: Tensor, free_axes: dict
         "output_names": ["restored"],
         "dynamic_axes": {"image": free_axes},
     }
-    with warnings.catch_warnings(action="ignore"):  # one for each check of a shape; `checked` finds any that matters
-        torch.onnx.export(Traced(), (example,), file, opset_version=OPSET, dynamo=False, **names)
+    torch.onnx.export(Traced(), (example,), file, opset_version=OPSET, dynamo=False, **names)
     model = onnx.load_from_string(file.getvalue())
     for node in model.graph.node:
         if node.domain == "crwkv_sr":

@@ -17,7 +17,9 @@ from ..checkpoints.reading import read
 from ..checkpoints.writing import pth_content
 from ..config import Options
 from ..config.messages import blamed_on
+from ..config.types import several
 from ..errors import InputError
+from ..importing import import_code
 from . import checkpoints
 from .checkpoints import logger
 from .describing import check_class, described
@@ -32,6 +34,7 @@ class SafeModel(BaseModel):
     def __init__(self, opt: Options) -> None:
         from .settings import check_settings  # slow to import
 
+        import_code(several(opt["imports"], "imports") if opt.get("imports") else ())  # under BasicSR's own scripts
         check_settings(opt, type(self))
         if opt["num_gpu"] and not torch.cuda.is_available():
             logger.warning(f"num_gpu is {opt['num_gpu']}, but there is no GPU: running on the CPU.")

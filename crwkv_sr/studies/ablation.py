@@ -10,7 +10,7 @@ from ..config import Options
 from ..errors import InputError
 from ..models.checkpoints import logger
 from ..models.evaluation import evaluate, mean_scores
-from ..training import outputs
+from ..training import identity, outputs
 from ..training.loop import train
 from ..training.preflight import Run, prepared, scores_images
 from .ablation_tables import Ablation, Row, Trial, write_tables
@@ -32,19 +32,28 @@ def ablate(
 
     `file` holds training options, or an ablation's rows, whose base `base` can replace. Each entry of `vary`, as in
     "network_g:shift=uni,quad", adds a row for each value. A run's folder is named by its options, so a finished run is
-    reused, by any table on the same base, and a stopped one continues. A run that fails leaves its row without scores.
+    reused, by any table on the same base, and a stopped one continues; one of other data, starting weights or imported
+    code is refused. A run that fails leaves its row without scores.
     """
     if not 1 <= seeds <= MAX_SEEDS:
         raise InputError(f"--seeds must be from 1 to {MAX_SEEDS}, not {seeds}")
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise InputError("an ablation runs in one process; start it without torchrun, and set num_gpu for more GPUs")
     table = plan(file, vary, base=base, overrides=overrides, root=root)
-    rows = [Row(v.label, v.changes, v.is_base, _checked_parameters(v)) for v in table.variants]
+    checked_data: list[Options] = []
+    rows = [Row(v.label, v.changes, v.is_base, _checked_parameters(v, checked_data)) for v in table.variants]
     origin = next(variant.opt for variant in table.variants if variant.is_base)
     first = origin["manual_seed"] or 0
-    for seed in range(first, first + seeds):  # outermost, so that a table of fewer seeds is whole at any time
-        for variant, row in zip(table.variants, rows, strict=True):
-            row.trials.append(_trial(variant, seed % 2**32))
+    pairs = [(variant, row, _identity(variant.opt)) for variant, row in zip(table.variants, rows, strict=True)]
+    # The seeds are outermost, so that a table of fewer seeds is whole at any time.
+    runs = [(_placed(v, seed % 2**32), row, made) for seed in range(first, first + seeds) for v, row, made in pairs]
+    for opt, _, made_from in runs:
+        _check_same(opt, made_from)
+    for opt, row, made_from in runs:
+        if _identity(opt) != made_from:
+            raise InputError(f"the data, start or code of the row {row.label} changed while other rows were training")
+        identity.record(made_from, _record_file(opt))
+        row.trials.append(_trial(opt))
     parent = root.resolve() / Path(origin["path"].get("results_root") or "results").expanduser()
     result = Ablation(rows, parent / table.name)
     with outputs.claimed(result.folder, afresh=True):
@@ -52,10 +61,13 @@ def ablate(
     return result
 
 
-def _checked_parameters(variant: Variant) -> int:
-    """Build a row's model and try it on the validation sets, so that the last row cannot fail days from now."""
+def _checked_parameters(variant: Variant, checked_data: list[Options]) -> int:
+    """Build a row's model and try it on its data, so that the last row cannot fail days from now."""
+    datasets = variant.opt["datasets"]
+    is_new = datasets["train"] not in checked_data  # since a check reads every image
+    checked_data.append(datasets["train"])
     try:
-        with _scoring(variant.opt) as run:
+        with _quietly(variant.opt if is_new else _without_training_set(variant.opt)) as run:
             if not scores_images(run.model):
                 raise InputError(f"{variant.opt['model_type']} does not score single images")
             return sum(parameter.numel() for parameter in run.model.net_g.parameters())
@@ -63,14 +75,31 @@ def _checked_parameters(variant: Variant) -> int:
         raise InputError(f"the row {variant.label}: {error}") from error
 
 
-def _trial(variant: Variant, seed: int) -> Trial:
-    opt = _placed(variant, seed)
+def _identity(opt: Options) -> identity.Identity:
+    """What the name of a run's folder does not cover."""
+    code = identity.of_code(identity.deciding(identity.flat(opt)))
+    return identity.of_data(opt["datasets"]["train"]) | identity.of_start(opt["path"]) | code
+
+
+def _record_file(opt: Options) -> Path:
+    return Path(f"{opt['path']['experiments_root']}.json")
+
+
+def _check_same(opt: Options, made_from: identity.Identity) -> None:
+    folder = Path(opt["path"]["experiments_root"])
+    if any(folder.glob("models/net_g_*.pth")):
+        remedy = "Give the base a new `name`, or remove that run to have it trained again"
+        identity.check_same(made_from, _record_file(opt), folder, remedy)
+
+
+def _trial(opt: Options) -> Trial:
+    seed = opt["manual_seed"]
     weights = Path(opt["path"]["models"], "net_g_latest.pth")  # written only when a run has finished
     try:
         if not weights.exists():
             train(_without_last_validation(opt), auto_resume=True)
         path = opt["path"] | {"pretrain_network_g": str(weights), "param_key_g": "params_ema"}
-        with _scoring(opt | {"is_train": False, "path": path}) as run:
+        with _quietly(_without_training_set(opt) | {"is_train": False, "path": path}) as run:
             scores = {
                 (dataset.opt["name"], metric): score
                 for dataset in run.datasets.values()
@@ -100,13 +129,17 @@ def _without_last_validation(opt: Options) -> Options:
     }
 
 
+def _without_training_set(opt: Options) -> Options:
+    return opt | {"datasets": {key: values for key, values in opt["datasets"].items() if key != "train"}}
+
+
 @contextmanager
-def _scoring(opt: Options) -> Iterator[Run]:
-    """A model with its validation sets alone, which tells nothing but warnings."""
+def _quietly(opt: Options) -> Iterator[Run]:
+    """A prepared run that tells nothing but warnings."""
     level = logger.level
     logger.setLevel(logging.WARNING)
     try:
-        with prepared(opt | {"datasets": {k: v for k, v in opt["datasets"].items() if k != "train"}}) as run:
+        with prepared(opt) as run:
             yield run
     finally:
         logger.setLevel(level)

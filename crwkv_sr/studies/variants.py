@@ -5,7 +5,7 @@ import inspect
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,22 +17,19 @@ from ..config.checking import Section, checked
 from ..config.messages import look_up
 from ..config.types import several
 from ..errors import InputError
+from ..importing import beside, import_code
 from ..models.settings import choices
+from ..training.identity import deciding, flat
 from ..training.options import find_options, read_options
 
 Location = str | os.PathLike[str]
 
 BASE = "base"
-# These say how a run is scored, logged and fed, and have no bearing on its weights.
-_INCIDENTAL = re.compile(
-    r"name|manual_seed|root_path|(val|logger|dist_params|datasets:val[^:]*):.*"
-    r"|path:(experiments_root|results_root|log|visualization|models|training_states)"
-    r"|datasets:train:(name|num_worker_per_gpu|cache_mb)"
-)
 
 
 class AblationFile(Section):
     base: str
+    imports: list[str] | str | None = None
     rows: dict[str, list[str] | str | None]
 
 
@@ -67,8 +64,9 @@ def plan(
     if isinstance(content, dict) and ("rows" in content or "base" in content):
         table = checked(AblationFile, content, f"{path}: ")
         rows = [(label, several(changes, label) if changes else []) for label, changes in table["rows"].items()]
-        beside = path.parent / table["base"]
-        base = base or (beside if beside.is_file() else table["base"])
+        near = path.parent / table["base"]
+        base = base or (near if near.is_file() else table["base"])
+        import_code(beside(name, path.parent) for name in (several(table["imports"], "") if table["imports"] else ()))
     elif base is not None:
         raise InputError(f"--base replaces the base of an ablation file, but {path} has no rows")
     name = path.stem if rows else None
@@ -119,7 +117,7 @@ def _variant(label: str, changes: list[str], opt: Options, origin: Options) -> V
     if _columns(opt) != _columns(origin):
         raise InputError(f"the row {label} has other validation sets or metrics than the base")
     settings, usual = _settings(opt), _settings(origin)
-    training = {key: value for key, value in settings.items() if not _INCIDENTAL.fullmatch(key)}
+    training = deciding((key, value) for key, value in settings.items() if key != "manual_seed")
     words = [f"{key.rpartition(':')[2]}={value}" for key, value in sorted(training.items()) if value != usual.get(key)]
     about = re.sub(r"[^\w=.+-]+", "_", "_".join(words), flags=re.ASCII)[:64].strip("_.") or BASE
     digest = hashlib.sha256(json.dumps(training, sort_keys=True, default=str).encode()).hexdigest()
@@ -132,16 +130,8 @@ def _settings(opt: Options) -> dict[str, Any]:
     if network is not None:
         usual = inspect.signature(look_up(network["type"], "network_g:type", choices()["network"][0])).parameters
         network = {k: v for k, v in network.items() if k not in usual or _listed(usual[k].default) != v}
-    return dict(_flat(opt | {"network_g": network}))
+    return dict(flat(opt | {"network_g": network}))
 
 
 def _listed(default: Any) -> Any:
     return list(default) if isinstance(default, tuple) else default
-
-
-def _flat(section: Options, where: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in section.items():
-        if isinstance(value, dict):
-            yield from _flat(value, f"{where}{key}:")
-        elif value is not None:
-            yield f"{where}{key}", value

@@ -1,17 +1,19 @@
 """Sharing out a user's pictures between training and validation, in a form that is quick to read."""
 
 import math
+import os
 import re
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import quote
 
 import numpy as np
 from tqdm import tqdm
 
 from ..atomic import replacing
 from ..config import Options
-from ..data import opacity, pixels
+from ..data import opacity
 from ..data.parallel import ordered_map
 from ..data.source import GT, LQ, Source
 from ..errors import InputError
@@ -40,12 +42,12 @@ def split(source: Source, out: Path, *, held_out: int, held_side: int, pieces_mb
     middles = {index: [np.r_[(inputs[index] - sizes[index]) // 2, sizes[index]]] for index in held}
     val = _cut(source, middles, out / "held_out")
 
-    depth = source.channels * (2 if source.bits > 8 else 1)
+    depth = source.channels * source.bits // 8
     mb_per_input_pixel = depth * (source.scale**2 + (LQ in source.stores)) / 2**20
     if inputs[trained].prod(1).sum() * mb_per_input_pixel <= CACHE_MB:
         files = (source.names[GT][index] + Path(source.describe(GT, index)).suffix for index in sorted(trained))
         with replacing(out / "trained_on.txt") as file:
-            file.write("".join(f"{name}\n" for name in files).encode())
+            file.write("".join(f"{_listable(name)}\n" for name in files).encode())
         return Split({"meta_info_file": str(out / "trained_on.txt")}, val, inputs[trained].min(1))
 
     sizes = np.minimum(inputs, _PIECE)
@@ -57,6 +59,11 @@ def split(source: Source, out: Path, *, held_out: int, held_side: int, pieces_mb
             break
         pieces.setdefault(index, []).append(np.r_[place * sizes[index], sizes[index]])
     return Split(_cut(source, pieces, out / "pieces"), val, sizes[list(pieces)].min(1))
+
+
+def _listable(name: str) -> str:
+    """Percent-encoded if a line of UTF-8 cannot hold it as it is."""
+    return name if name.isprintable() and name == name.strip() else quote(os.fsencode(name))
 
 
 def _hold_out(source: Source, most: int, rng: np.random.Generator) -> tuple[list[int], list[int]]:
@@ -83,11 +90,11 @@ def _cut(source: Source, boxes: dict[int, list[np.ndarray]], folder: Path) -> Op
         root.mkdir(parents=True)
 
     def save(index: int) -> None:
-        for key, root in roots.items():
-            image = source.load(key, index)
+        for key, picture in source.stored(index).items():
             for number, box in enumerate(boxes[index], 1):
-                piece = opacity.cut(image, tuple(box * source.scale), source.scale if key == LQ else 1)
-                (root / f"{index + 1:04d}_s{number:03d}.png").write_bytes(pixels.png(piece))
+                piece = opacity.cut(picture.pixels, tuple(box * source.scale), source.scale if key == LQ else 1)
+                content, suffix = picture.holding(piece).encode()
+                (roots[key] / f"{index + 1:04d}_s{number:03d}{suffix}").write_bytes(content)
 
     for _ in tqdm(ordered_map(save, boxes), f"Cutting {folder.name}", len(boxes), False, delay=2, disable=None):
         pass

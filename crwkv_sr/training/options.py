@@ -11,8 +11,10 @@ from basicsr.utils.registry import DATASET_REGISTRY, MODEL_REGISTRY
 from ..config import Options, restormer, safe_yaml, schema
 from ..config.checking import checked
 from ..config.messages import blamed_on, look_up, suggest
+from ..config.types import several
 from ..data import RestorationDataset
 from ..errors import InputError
+from ..importing import beside, import_code
 from ..models.settings import check_settings, other_reader
 from ..models.stock import model_class
 
@@ -53,6 +55,10 @@ def read_options(
     if not isinstance(opt, dict):
         raise InputError(f"{file}: not an option file: it holds no keys")
     _override(opt, overrides)
+    if opt.get("imports"):  # each beside the option file, or else from the working directory
+        opt["imports"] = [beside(str(name), file.parent) for name in several(opt["imports"], "imports")]
+        with blamed_on(str(file)):
+            import_code(opt["imports"])
     if opt.get("model_type") == restormer.MODEL and restormer.MODEL not in MODEL_REGISTRY:
         with blamed_on(f"{file}, in the form of Restormer's framework"):
             restormer.translate(opt)

@@ -4,10 +4,11 @@ import errno
 import itertools
 import logging
 import os
+import re
 import shlex
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -53,7 +54,7 @@ class Log(logging.Handler):
     def begin(self, opt: Options) -> None:
         kind = "train" if opt["is_train"] else "test"
         self.file = Path(opt["path"]["log"], f"{kind}_{opt['name']}_{get_time_str()}.log")
-        logging.getLogger("basicsr").info(f"{shlex.join(sys.argv)}\n{dict2str(opt)}")
+        logging.getLogger("basicsr").info(f"{command_line(sys.argv)}\n{dict2str(opt)}")
         logger.info(f"Output: {opt['path']['log']}")
 
 
@@ -72,6 +73,13 @@ def logging_for(opt: Options) -> Iterator[Log]:
         root.setLevel(level)
         initialized_logger.clear()
         initialized_logger.update(initialized)
+
+
+def command_line(words: Iterable[str]) -> str:
+    """To paste into this system's shell. Windows' own quoting, `list2cmdline`, leaves R&D for cmd.exe to split."""
+    if sys.platform != "win32":
+        return shlex.join(words)
+    return " ".join(word if re.fullmatch(r"[\w:\\/.=-]+", word) else f'"{word}"' for word in words)
 
 
 def board_folder(opt: Options) -> Path:
@@ -93,7 +101,11 @@ def _lock(folder: Path) -> BinaryIO:
     """The system frees the lock however this process ends. Unlike filelock's, loader workers do not inherit it."""
     file = (folder / ".lock").open("ab")
     try:
-        if sys.platform != "win32":
+        if sys.platform == "win32":
+            import msvcrt
+
+            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+        else:
             os.lockf(file.fileno(), os.F_TLOCK, 0)
     except OSError as error:
         if error.errno in (errno.EACCES, errno.EAGAIN):  # any other: a file system without locks

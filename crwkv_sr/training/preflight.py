@@ -14,8 +14,10 @@ from basicsr.utils import set_random_seed
 from basicsr.utils.registry import METRIC_REGISTRY
 
 from .. import ops
+from ..checkpoints.reading import read
 from ..config import Options
 from ..config.messages import blamed_on
+from ..config.types import several
 from ..data import RestorationDataset, locate
 from ..errors import InputError, out_of_memory
 from ..models import RestorationModel, ScoringModel
@@ -50,6 +52,7 @@ def prepared(opt: Options, *, launcher: str = "none", auto_resume: bool = False)
         if opt["manual_seed"] is None:
             opt["manual_seed"] = from_first(random.SystemRandom().randrange(2**31))
         set_random_seed(opt["manual_seed"])
+        _share_value_range(opt)
         model = _build_model(opt)
         if state is not None:
             model.resume_training(state)
@@ -69,6 +72,18 @@ def _check_loggers(opt: Options) -> None:
             raise InputError(f"logger asks for {package}, which is not installed")
     if needs["wandb"] and not needs["tensorboard"]:
         raise InputError("logger:wandb needs logger:use_tb_logger, whose logs it mirrors")
+
+
+def _share_value_range(opt: Options) -> None:
+    """The training set's range, or else that of the starting weights, holds for each of our sets that has none."""
+    if "train" not in opt["datasets"]:
+        return
+    ends, start = opt["datasets"]["train"].get("value_range"), opt["path"]["pretrain_network_g"]
+    if ends is None and start is not None:
+        ends = read(start).description.value_range
+    for key, values in opt["datasets"].items():
+        if ends and values.get("value_range") is None and issubclass(dataset_class(values, key), RestorationDataset):
+            values["value_range"] = list(ends)
 
 
 def _build_dataset(key: str, opt: Options) -> Any:
@@ -146,3 +161,5 @@ def _try_out(model: Any, dataset: RestorationDataset, key: str, opt: Options) ->
         raise InputError(f"{where}: the network cannot take its images, {list(lq.shape)}: {error}") from error
     side = _TRIAL_SIZE * opt["scale"]
     check_fit(output, sample["gt"][:, :side, :side] if "gt" in sample else output, where)
+    if key == "train" and hasattr(model, "objective") and (sides := opt["datasets"][key].get("gt_size")):
+        model.objective.try_out(len(output), map(int, several(sides, "gt_size")))
