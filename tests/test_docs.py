@@ -31,6 +31,7 @@ def blocks(*languages):
     return [
         pytest.param(code, id=f"{page.relative_to(ROOT)}-{number}")
         for page in PAGES
+        if page.name != "own-networks.md"  # whose examples build on each other; test_own_code.py runs them
         for number, (language, code) in enumerate(re.findall(r"(?ms)^```(\w+)\n(.*?)^```", page.read_text("utf-8")))
         if language in languages
     ]

@@ -84,6 +84,19 @@ def test_a_loss_that_is_not_finite_spoils_no_weight_moment_or_average(optimizer,
     assert_identical(everything(model), before)
 
 
+@pytest.mark.usefixtures("small_vgg")
+def test_by_default_only_code_that_we_know_is_replayed():
+    class Mine(torch.nn.Identity):
+        pass
+
+    ours, critic = build_model(network_g=OMNI, model_type="SRModel"), build_model(network_g=OMNI, **CRITIC)
+    assert ours._wants_graphs() and critic._wants_graphs()
+    assert not build_model()._wants_graphs() and build_model(train__cuda_graph=True)._wants_graphs()
+    assert not build_model(network_g=OMNI, train__cuda_graph=False)._wants_graphs()
+    ours.net_g.added, critic.objective.criteria["l_mine"] = Mine(), Mine()
+    assert not ours._wants_graphs() and not critic._wants_graphs()
+
+
 def test_a_stage_that_waits_for_the_gpu_runs_once_a_call_and_is_never_recorded(monkeypatch):
     def waiting():
         calls.append(modes[-1])

@@ -144,7 +144,7 @@ class TrainStep(Train):
     saturate: bool = False
     amp: Literal["auto", "bfloat16", "float16", False] = False
     compile: Literal["auto"] | bool = False
-    cuda_graph: bool = False
+    cuda_graph: Literal["auto"] | bool = "auto"
     channels_last: bool = False
     grad_clip: Amount = 0
     accumulate: Size = 1
