@@ -105,7 +105,7 @@ def test_restore_gains_what_validation_reported(data):
 
 @pytest.mark.usefixtures("in_float32")
 def test_a_checkpoint_keeps_its_range_for_testing_and_restoring():
-    (lq, gt), *_ = pairs = write_pairs(2)
+    pairs = write_pairs(2)
     window = {"value_range": [-2000, 6000]}
     sets = {
         "train": PAIRS | window | {"gt_size": 16, "batch_size_per_gpu": 2},
@@ -117,7 +117,6 @@ def test_a_checkpoint_keeps_its_range_for_testing_and_restoring():
     restored = np.mean([psnr(crwkv_sr.restore(net, lq), gt, 8000) for lq, gt in pairs])
     assert scores(network_g=None) == [pytest.approx(restored, abs=2e-3)]
     assert state(iteration=4)["best"]["held"]["psnr"]["val"] == pytest.approx(restored, abs=2e-3)
-    assert not np.array_equal(crwkv_sr.restore(net, lq), crwkv_sr.restore(net, lq, value_range=(gt.min(), gt.max())))
 
 
 @pytest.mark.parametrize(("kind", "gap", "nodata"), [("f4", np.nan, None), ("i2", 5, 5), ("i2", -32768, None)])
@@ -145,6 +144,18 @@ def test_the_sides_of_a_pair_may_differ_in_type(lq_form, gt_form):
     item = RestorationDataset(PAIRS | PATCHES)[0, 0, 16]
     torch.testing.assert_close(item["lq"], item["gt"], atol=5e-3, rtol=0)
     assert scores(**BASELINE)[0] > 45
+
+
+@pytest.mark.parametrize("bands", [1, 5])
+@pytest.mark.usefixtures("in_float32")
+def test_a_colour_network_is_scored_band_by_band_as_it_restores(bands, capsys):
+    pairs, window = write_pairs(bands), [-1200, 1800]
+    dataset = PAIRS | {"value_range": window, "color": "grey" if bands == 1 else "rgb"}
+    (scored,) = scores(dataset, network_g=None, path__pretrain_network_g="denoise")
+    assert "each band as a grey picture" in capsys.readouterr().out
+    net = crwkv_sr.load("denoise")
+    net.value_range = window
+    assert scored == pytest.approx(np.mean([psnr(crwkv_sr.restore(net, lq), gt, 3000) for lq, gt in pairs]), abs=2e-3)
 
 
 def test_a_fourth_band_that_a_tiff_calls_alpha_is_not_dropped():

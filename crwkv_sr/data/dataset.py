@@ -46,6 +46,7 @@ class RestorationDataset(Dataset[dict[str, Any]]):
         ]
         if len(counts := sorted({source.channels for source in self.sources})) > 1:
             raise InputError(f"sources: some have {counts[0]} channels and some {counts[-1]}")
+        self.channels = 1 if self.color == "y" else counts[0]
         self.mean, self.std = self._per_channel(given, "mean"), self._per_channel(given, "std")
         self.patches: list[Patches] = []
         self._draws = 0
@@ -59,7 +60,7 @@ class RestorationDataset(Dataset[dict[str, Any]]):
 
     def _per_channel(self, given: Mapping[str, Any], key: str) -> np.ndarray:
         numbers = several(given[key], key)
-        if len(numbers) not in (1, self.sources[0].channels if self.color == "rgb" else 1):
+        if len(numbers) not in (1, self.channels):
             raise InputError(f"{key}: expected one number, or one for each channel")
         return np.array(numbers, np.float32)[:, None, None]
 

@@ -15,8 +15,9 @@ from ..data import RestorationDataset
 from ..data.source import GT, LQ
 from ..data.stored import Stored, joined_gaps
 from ..errors import InputError
+from ..inference.resampling import resized_rows
 from ..inference.values import Range, to_network
-from ..metrics import enlarge, luma
+from ..metrics import luma
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class StoredCase(Case):
         (source,) = dataset.sources
         super().__init__({"lq_path": source.describe(GT if source.steps else LQ, index)}, dataset.opt, False)
         self._lq, self._gt = dataset.as_files(index)
-        self._range, self._scale = source.value_range, dataset.scale
+        self._range = source.value_range
         self._judged = (self._gt or self._lq).values(self._range)
 
     @cached_property
@@ -85,7 +86,7 @@ class StoredCase(Case):
         lq = (values.pixels.float() / values.peak - self._mean) / self._std
         output = self._plain(_output(method, lq.contiguous(), self._gt and self._gt.planes, where))
         if values.excess is not None:
-            output += enlarge(values.excess[None], self._scale)[0]
+            output += resized_rows(values.excess, (output.shape[1], output.shape[2]), range(output.shape[1]))
         result = values.stored(output)
         scored, counted = self._unit(result), 1.0
         gaps = joined_gaps([values.missing, self._judged.missing], result.shape[1:])

@@ -28,8 +28,23 @@ class ScoringModel(SRModel, SafeModel):
         """The output that is scored, for lq [B, C, H, W]: by the averaged weights if there are any, in float32."""
         val = self.opt.get("val") or {"tile": 0, "tile_overlap": 0, "self_ensemble": False}
         forward = partial(self_ensemble, self._forward) if val["self_ensemble"] else self._forward
+        run, lq = partial(tiled, forward, tile=val["tile"], overlap=val["tile_overlap"]), lq.to(self.device)
         with self._evaluating():
-            return tiled(forward, lq.to(self.device), tile=val["tile"], overlap=val["tile_overlap"])
+            if not self.goes_by_band(lq.shape[1]):
+                return run(lq)
+            greys = (band.repeat(1, self._channels, 1, 1) for band in lq.split(1, 1))
+            return torch.cat([run(grey).mean(1, keepdim=True) for grey in greys], 1)
+
+    def goes_by_band(self, bands: int) -> bool:
+        """Whether a test gives each band to a grey or RGB network as a grey picture, as `crwkv_sr.restore` does."""
+        return not self.opt["is_train"] and self._channels in (1, 3) and bands not in (3, self._channels)
+
+    @property
+    def _channels(self) -> Any:
+        """Those that the network takes, if it says so and gives as many."""
+        net = self.get_bare_model(self.net_g)
+        takes, gives = (getattr(net, name, None) for name in ("in_channels", "out_channels"))
+        return takes if takes == gives else None
 
     def _forward(self, lq: Tensor) -> Tensor:
         self.lq = lq

@@ -154,8 +154,11 @@ def _protocol(run: Run, networks: dict[str, Any]) -> str:
     lines += [f"{data.opt['name']}: {data.protocol}" for data in run.datasets.values() if hasattr(data, "protocol")]
     extent = f"tiles of {val['tile']} overlapping by {val['tile_overlap']}" if val["tile"] else "whole images"
     ensemble = ", x8 self-ensemble" if val["self_ensemble"] else ""
+    bands = {data.channels for data in run.datasets.values() if isinstance(data, RestorationDataset)}
     for name, model in networks.items():
         path, size = model.opt["path"], sum(parameter.numel() for parameter in model.net_g.parameters())
         weights = f"{path['pretrain_network_g']} ({path.get('param_key_g') or 'params_ema'} if it has them)"
-        lines.append(f"{name}: {weights}, {extent}{ensemble}; {architecture(model.net_g)} of {size:,} parameters")
+        network = f"{architecture(model.net_g)} of {size:,} parameters"
+        by_band = ", each band as a grey picture" * (scores_images(model) and any(map(model.goes_by_band, bands)))
+        lines.append(f"{name}: {weights}, {extent}{ensemble}{by_band}; {network}")
     return "\n  ".join(lines)
