@@ -6,12 +6,14 @@ from crwkv_sr.kernels.cpu.runtime.processor import FAST_BFLOAT16
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
+from torch import nn
 
 import crwkv_sr
 from crwkv_sr.archs import CRWKV, OmniRWKVSR
 from crwkv_sr.errors import InputError
-from crwkv_sr.inference import precision
-from crwkv_sr.inference.resampling import bicubic, resized, resized_strips
+from crwkv_sr.inference import pipeline, precision
+from crwkv_sr.inference.recipe import Recipe, Settings
+from crwkv_sr.inference.resampling import StripResizer, bicubic, resized
 
 pytestmark = pytest.mark.usefixtures("in_float32")
 
@@ -154,7 +156,9 @@ def lanczos(image, height, width):
 @given(st.integers(1, 90), st.integers(1, 200), st.integers(1, 9), st.integers(1, 40))
 def test_resizing_in_strips_is_resizing_whole(height, new_height, new_width, rows):
     image = noise(height, 5, 2)
-    strips = resized_strips(torch.from_numpy(image).permute(2, 0, 1).split(rows, 1), height, (new_height, new_width))
+    strips = map(
+        StripResizer(height, (new_height, new_width)).add, torch.from_numpy(image).permute(2, 0, 1).split(rows, 1)
+    )
     whole = torch.cat(list(strips), 1).permute(1, 2, 0)
     np.testing.assert_allclose(whole, lanczos(image, new_height, new_width), atol=1e-5)
     expected = Image.fromarray(image[..., 0]).resize((new_width, 3 * new_height), Image.BICUBIC)
@@ -251,3 +255,102 @@ def test_bfloat16_is_the_default_where_it_is_faster_and_within_68_db_of_float32(
     assert np.array_equal(crwkv_sr.restore(net, image), lowered)
     assert np.array_equal(crwkv_sr.restore(net, image, precision="float32"), exact)
     assert precision.compute_dtype(torch.nn.Sequential(net), "auto") == torch.float32
+
+
+def test_a_small_tile_gets_a_small_overlap():
+    image = noise(20, 40, 3)
+    assert np.array_equal(*(crwkv_sr.restore(enlarger(), image, tile=16, overlap=overlap) for overlap in (None, 4)))
+
+
+@pytest.mark.parametrize("strengths", [(0.3, 0.8), (0, 1), (1, 0)])
+def test_each_model_of_a_chain_can_have_its_own_strength(strengths):
+    image, networks = noise(40, 9, 3) / 2 + 0.25, [Affine(3, 3), enlarger()]
+    expected = image
+    for net, strength in zip(networks, strengths, strict=True):
+        expected = crwkv_sr.restore(net, expected, strength=strength)
+    np.testing.assert_allclose(crwkv_sr.restore(networks, image, strength=strengths), expected, atol=1e-5)
+
+
+def test_the_model_that_a_scale_adds_can_have_a_strength_and_no_other():
+    image = noise(8, 8, 3)
+    named = crwkv_sr.restore([Affine(3, 3), "photo-x2"], image, strength=(1, 0.5))
+    assert np.array_equal(crwkv_sr.restore(Affine(3, 3), image, scale=2, strength=(1, 0.5)), named)
+    with pytest.raises(InputError, match="one strength, or one for each"):
+        crwkv_sr.restore(enlarger(), image, scale=2, strength=(1, 0.5))
+
+
+class Affine(nn.Module):
+    """x / 2 + 1 / 4, by a network that has no weights."""
+
+    upscale = 1
+
+    def __init__(self, takes, gives):
+        super().__init__()
+        self.in_channels, self.out_channels = takes, gives
+
+    def forward(self, x):
+        assert x.shape[1] == self.in_channels
+        return x.expand(-1, self.out_channels, -1, -1) / 2 + 0.25
+
+
+@pytest.mark.parametrize(("takes", "bands"), [(1, 8), (3, 8), (8, 8), (4, 4), (2, 2)])
+@pytest.mark.parametrize("tile", [0, 16])
+def test_every_band_is_restored(takes, bands, tile):
+    image = noise(20, 30, bands)
+    np.testing.assert_allclose(crwkv_sr.restore(Affine(takes, takes), image, tile=tile), image / 2 + 0.25, atol=1e-6)
+
+
+def test_many_bands_do_not_all_share_a_call():
+    net, calls = Affine(1, 1), []
+    net.register_forward_pre_hook(lambda _, inputs: calls.append(len(inputs[0])))
+    crwkv_sr.restore(net, np.zeros((300, 300, 7), np.uint8))
+    assert calls == [2, 2, 2, 1]
+
+
+def test_a_network_of_other_bands_is_refused():
+    with pytest.raises(InputError, match="takes pictures of 8 channels, but this one has 5"):
+        crwkv_sr.restore(Affine(8, 8), noise(9, 9, 5))
+
+
+@pytest.mark.parametrize(("channels", "expected"), [((), 3), ((2,), 4)])
+def test_a_network_may_make_colour_of_grey(channels, expected):
+    assert crwkv_sr.restore(Affine(1, 3), noise(9, 9, *channels), strength=0.5).shape == (9, 9, expected)
+
+
+def test_a_bare_module_in_training_is_run_as_in_evaluation_and_left_as_it_was():
+    torch.manual_seed(0)
+    net, image = (
+        nn.Sequential(nn.Conv2d(3, 12, 1), nn.BatchNorm2d(12), nn.Dropout(), nn.PixelShuffle(2)),
+        noise(20, 30, 3),
+    )
+    result = crwkv_sr.restore(net, image, tile=16)
+    assert net[2].training and net[1].num_batches_tracked == 0
+    expected = net.eval()(torch.from_numpy(image).permute(2, 0, 1)[None])[0].detach().clamp(0, 1)
+    np.testing.assert_allclose(result, expected.permute(1, 2, 0), atol=1e-5)
+
+
+def test_a_networks_limits_on_precision_and_tiles_are_kept():
+    net, seen = Affine(3, 3), []
+    net.dtypes, net.tileable = (torch.float32,), False
+    net.register_forward_pre_hook(lambda _, x: seen.append((x[0].shape[3], torch.is_autocast_enabled("cpu"))))
+    with pytest.raises(InputError, match="does not work in float16; use float32"):
+        crwkv_sr.restore(net, noise(8, 8, 3), precision="float16")
+    with torch.autocast("cpu"):
+        crwkv_sr.restore(net, noise(8, 600, 3))
+    assert seen == [(600, False)]
+
+
+def test_the_frames_of_a_file_share_their_levels_and_their_colour():
+    steps = Recipe.of([Affine(3, 3)], Settings(), torch.device("cpu")).steps(30, 30)
+    frames = [(np.dstack([noise(30, 30)] * 3) * (4000 if i == 32 else 900)).astype(np.uint16) for i in range(50)]
+    frames[40][0, 0, 0] += 1
+    judgement = pipeline.judge(steps, iter(frames))
+    assert (judgement.value_range, judgement.may_be_grey) == ((0, 4095), False)
+    assert np.abs(pipeline.run(steps, frames[0], judgement=judgement) - (frames[0] / 2 + 4095 / 4)).max() <= 0.51
+    assert np.abs(pipeline.run(steps, frames[0]) - (frames[0] / 2 + 1023 / 4)).max() <= 0.51
+
+
+def test_judging_stops_at_the_first_colour_in_8_bits():
+    steps, frames = Recipe.of([Affine(3, 3)], Settings(), torch.device("cpu")).steps(4, 4), iter(range(9))
+    assert not pipeline.judge(steps, (np.full((4, 4, 3), (0, 0, i // 3), np.uint8) for i in frames)).may_be_grey
+    assert next(frames) == 4

@@ -1,7 +1,8 @@
 """Running a recipe's steps on pictures of one size, each an [H, W, C] array or a tensor on any device."""
 
+import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from fractions import Fraction
@@ -13,9 +14,8 @@ from torch import Tensor
 
 from crwkv_sr.inference import replay, transparency
 from crwkv_sr.inference.judging import Judgement, is_neutral, judge
-from crwkv_sr.inference.precision import weight_of
 from crwkv_sr.inference.recipe import Steps, evaluating
-from crwkv_sr.inference.resampling import resized_bands, resized_rows, resized_strips, store
+from crwkv_sr.inference.resampling import StripResizer, resized_bands, resized_rows, store
 from crwkv_sr.inference.stage import Stage
 from crwkv_sr.inference.tiling.progress import Progress, Report
 from crwkv_sr.inference.values import Values
@@ -62,6 +62,8 @@ def _restore_in_what_is_free(steps: Steps, stages: list[Stage], group: list["_Ca
         with suppress(torch.OutOfMemoryError):
             return _restore(steps, stages, group, progress, tiles)
         replay.forget()
+        for canvas in group:
+            canvas.filled = 0
         progress.done, stages = done, [replace(stage, share=stage.share / 4) for stage in stages]
     _restore(steps, stages, group, progress, tiles)
 
@@ -70,46 +72,51 @@ def _stages(steps: Steps, size: tuple[int, int]) -> list[Stage]:
     stages: list[Stage] = []
     if steps.settings.overall_strength:
         for net, strength in zip(steps.networks, steps.strengths, strict=True):
-            stages.append(Stage(net, strength, steps.settings, *(stages[-1].size if stages else size)))
+            if strength or net.upscale > 1:
+                stages.append(Stage(net, strength, steps.settings, *(stages[-1].size if stages else size)))
     return stages
 
 
 def _restore(steps: Steps, stages: list[Stage], group: list["_Canvas"], progress: Progress, tiles: list[int]) -> None:
-    """Fill the canvases. Each network judges its whole input, which is not rounded; the last gives strips."""
+    """Fill the canvases. Each network judges its whole input, which is not rounded; only the last gives strips."""
     pictures, peak = [canvas.values.pixels for canvas in group], group[0].values.peak
     x = torch.stack(pictures) if len(group) > 1 else pictures[0][None]
-    strips: Iterable[Tensor] = (strip / peak for strip in resized_bands(x.flatten(0, 1), steps.size))
-    for stage, worth in zip(stages, tiles, strict=True):
+    if not stages:
+        for strip in resized_bands(x.flatten(0, 1), steps.size):
+            _hand_out(strip / peak, group)
+        return
+    *earlier, last = stages
+    for stage, worth in zip(earlier, tiles, strict=False):
         progress.stage = Fraction(len(group) * worth)
-        strips = _clipped(stage.strips(x, peak, progress), group)
-        if stage is not stages[-1]:
-            x, peak = _gathered(strips, stage, x).unflatten(0, (len(group), -1)), 1
-        elif stage.size != steps.size:
-            strips = resized_strips(strips, stage.size[0], steps.size)
-    top = 0
-    for strip in strips:
-        for canvas, part in zip(group, strip.chunk(len(group)), strict=True):
-            canvas.add(part, top)
-        top += strip.shape[1]
+        x, peak = _whole_result(stage, x, peak, group, progress), 1
+    progress.stage = Fraction(len(group) * tiles[-1])
+    resizer = None if last.size == steps.size else StripResizer(last.size[0], steps.size)
+    for strip in last.strips(x, peak, progress):
+        planes = _clipped(strip, group).flatten(0, 1)
+        _hand_out(resizer.add(planes) if resizer else planes, group)
 
 
-def _clipped(strips: Iterable[Tensor], group: list["_Canvas"]) -> Iterator[Tensor]:
-    """From [B, C, rows, W] to [BC, rows, W], with each picture kept to its range."""
-    for strip in strips:
-        for canvas, part in zip(group, strip, strict=True):
-            canvas.values.clip_(part)
-        yield strip.flatten(0, 1)
-
-
-def _gathered(strips: Iterable[Tensor], stage: Stage, x: Tensor) -> Tensor:
-    """A stage's whole result. It stays on the network's card if it takes little of that, and else lies beside x."""
-    shape, top = (len(x) * stage.bands_from(x.shape[1]), *stage.size), 0
-    stays = stage.room is not None and 4 * np.prod(shape) <= stage.room / 4
-    whole = torch.empty(shape, dtype=torch.float32, device=weight_of(stage.net).device if stays else x.device)
-    for strip in strips:
-        whole[:, top : top + strip.shape[1]] = strip
-        top += strip.shape[1]
+def _whole_result(stage: Stage, x: Tensor, peak: float, group: list["_Canvas"], progress: Progress) -> Tensor:
+    """It stays on the network's card if it takes little of that, and else waits in the host's memory."""
+    shape, top = (len(x), stage.bands_from(x.shape[1]), *stage.size), 0
+    whole = torch.empty(shape, dtype=torch.float32, device=stage.device if stage.holds(math.prod(shape)) else "cpu")
+    for strip in stage.strips(x, peak, progress):
+        whole[:, :, top : top + strip.shape[2]] = _clipped(strip, group)
+        top += strip.shape[2]
     return whole
+
+
+def _clipped(strip: Tensor, group: list["_Canvas"]) -> Tensor:
+    """[B, C, rows, W], with each picture kept to its range."""
+    for canvas, part in zip(group, strip, strict=True):
+        canvas.values.clip_(part)
+    return strip
+
+
+def _hand_out(planes: Tensor, group: list["_Canvas"]) -> None:
+    if planes.numel():
+        for canvas, part in zip(group, planes.chunk(len(group)), strict=True):
+            canvas.add(part)
 
 
 class _Canvas:
@@ -118,11 +125,7 @@ class _Canvas:
     def __init__(self, steps: Steps, stages: list[Stage], pixels: np.ndarray | Tensor, judgement: Judgement) -> None:
         self._steps, self._has_alpha, self._is_array = steps, judgement.has_alpha, isinstance(pixels, np.ndarray)
         self._pixels = torch.as_tensor(pixels)
-        colours = self._pixels
-        if self._has_alpha:
-            colours = torch.from_numpy(transparency.visible_colours(colours.numpy(force=True), steps.size)).to(
-                colours.device
-            )
+        colours = transparency.visible_colours(self._pixels, steps.size) if self._has_alpha else self._pixels
         stored = colours.shape[2]
         if judgement.may_be_grey and is_neutral(colours):
             colours = colours[..., :1]  # a black-and-white photo saved as RGB must not come back tinted
@@ -131,15 +134,18 @@ class _Canvas:
             bands = stage.bands_from(bands)
         self.values = Values(colours.permute(2, 0, 1), judgement.value_range, judgement.nodata)
         self._bands, self._strength = max(bands, stored), steps.settings.overall_strength if stages else 1
+        self.filled = 0  # rows
         shape = *steps.size, self._bands + self._has_alpha
         if isinstance(pixels, np.ndarray):  # NumPy asks for large pages
             self._result = torch.from_numpy(np.empty(shape, pixels.dtype))
         else:
             self._result = pixels.new_empty(shape)
 
-    def add(self, strip: Tensor, top: int) -> None:
-        """Take the rows from `top` on, [C, rows, W] in the networks' units, and use them up."""
-        size, values, rows = self._steps.size, self.values, range(top, top + strip.shape[1])
+    def add(self, strip: Tensor) -> None:
+        """Take the next rows, [C, rows, W] in the networks' units, and use them up."""
+        size, values, top = self._steps.size, self.values, self.filled
+        rows = range(top, top + strip.shape[1])
+        self.filled = rows.stop
         if self._strength < 1:
             plain = resized_rows(values.pixels, size, rows, device=strip.device) / values.peak
             strip = torch.lerp(plain, strip, self._strength)
@@ -149,7 +155,5 @@ class _Canvas:
 
     def finish(self) -> np.ndarray | Tensor:
         if self._has_alpha:
-            result = self._result.numpy(force=True)
-            transparency.add_alpha(result, self._pixels.numpy(force=True))
-            self._result = torch.from_numpy(result).to(self._result.device)
+            transparency.add_alpha(self._result, self._pixels)
         return self._result.numpy() if self._is_array else self._result

@@ -15,7 +15,8 @@ from crwkv_sr.checkpoints.foreign import for_any_image
 from crwkv_sr.checkpoints.loading import load
 from crwkv_sr.errors import InputError
 from crwkv_sr.inference.precision import Precision, compute_dtype
-from crwkv_sr.inference.tiling import OVERLAP, TILE, check_tiling
+from crwkv_sr.inference.tiling import TILE, check_tiling
+from crwkv_sr.inference.tiling.sizes import default_overlap
 from crwkv_sr.inference.values import Range, checked_range
 
 Network = Any  # a module from [B, C, H, W] in 0..1 to the same, with `upscale`, `in_channels` and `out_channels`
@@ -39,7 +40,8 @@ class Settings:
     nodata: float | None = None
 
     def __post_init__(self) -> None:
-        check_tiling(TILE if self.tile is None else self.tile, self.blended_width)
+        tile = TILE if self.tile is None else self.tile
+        check_tiling(tile, default_overlap(tile) if self.overlap is None else self.overlap)
         object.__setattr__(self, "value_range", checked_range(self.value_range))
         if self.scale is not None and self.size is not None:
             raise InputError("give a scale or a size, not both")
@@ -52,13 +54,6 @@ class Settings:
                 raise InputError(f"the strength must be from 0 to 1, not {strength:g}")
         if self.precision not in get_args(Precision):
             raise InputError(f"the precision must be one of {', '.join(get_args(Precision))}, not {self.precision}")
-
-    @property
-    def blended_width(self) -> int:
-        """The overlap: by default a quarter of a small tile."""
-        if self.overlap is not None:
-            return self.overlap
-        return OVERLAP if self.tile is None else min(OVERLAP, max(self.tile, 0) // 4)
 
     @property
     def strengths(self) -> tuple[float, ...]:
@@ -74,7 +69,7 @@ class Settings:
         return (
             self.strengths,
             self.tile,
-            self.blended_width,
+            self.overlap,
             self.ensemble,
             self.precision,
             self.value_range,

@@ -3,6 +3,7 @@
 import threading
 from collections import Counter
 from collections.abc import Hashable
+from functools import cache
 from weakref import WeakKeyDictionary
 
 import torch
@@ -21,10 +22,16 @@ _HOLDERS = (CRWKV, OmniRWKVSR, Stage, Conv, Switches, nn.ModuleList, nn.Identity
 _one_at_a_time = threading.Lock()
 
 
+@cache
+def _recording_stream(device: torch.device) -> torch.cuda.Stream:
+    """torch's own lies on whichever card recorded first."""
+    return torch.cuda.Stream(device)
+
+
 class _Recording:
     def __init__(self, net: nn.Module, x: Tensor, pool: object) -> None:
         self._input, self.graph = x.clone(), torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self.graph, pool, capture_error_mode="thread_local"):  # type: ignore[arg-type]
+        with torch.cuda.graph(self.graph, pool, _recording_stream(x.device), capture_error_mode="thread_local"):  # type: ignore[arg-type]
             self._output = net(self._input)
 
     def __call__(self, x: Tensor) -> Tensor:

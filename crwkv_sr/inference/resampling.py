@@ -4,7 +4,7 @@ The filters are Pillow's. They run in torch, which has all the cores and the GPU
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import TypeVar
 
@@ -59,26 +59,31 @@ def resized(pixels: _Pixels, size: Size, kernel: Filter = lanczos) -> _Pixels:
 
 def store(strip: Tensor, pixels: Tensor) -> None:
     """Put [C, rows, W] into the first rows and channels of [H, W, C] pixels of the same type, on any device."""
-    target = pixels[: strip.shape[1], :, : len(strip)].permute(2, 0, 1)
+    target = pixels[: strip.shape[1], :, : len(strip)]
     if strip.is_cpu and len(strip) <= 4:  # several times as fast as one copy whose innermost loop has three steps
-        for source, plane in zip(strip, target, strict=True):
+        for source, plane in zip(strip, target.unbind(2), strict=True):
             plane.copy_(source)
-    else:
-        target.copy_(strip)
+    else:  # this way round, a card interleaves the channels before it sends them
+        target.copy_(strip.permute(1, 2, 0))
 
 
-def resized_strips(strips: Iterable[Tensor], height: int, size: Size) -> Iterator[Tensor]:
-    """A picture of `height` rows that arrives as [C, rows, W] strips, at `size` by Lanczos, likewise in strips."""
-    sources = _taps(height, size[0], lanczos)[0]
-    held: list[Tensor] = []  # the rows from `first` on that are still needed
-    first, done = 0, 0  # the latter counts the rows yielded
-    for strip in strips:
-        window = torch.cat([*held, strip], 1)
-        ready = int((sources[:, -1] < first + window.shape[1]).sum())
-        if ready > done:
-            yield _resize(window, first, height, size, range(done, ready), lanczos)
-        keep = min(int(sources[min(ready, size[0] - 1), 0]), first + window.shape[1])
-        held, first, done = [window[:, keep - first :].clone()], keep, ready
+class StripResizer:
+    """Takes a picture of `height` rows as [C, rows, W] strips, and gives it at `size` by Lanczos, likewise."""
+
+    def __init__(self, height: int, size: Size) -> None:
+        self._height, self._size, self._sources = height, size, _taps(height, size[0], lanczos)[0]
+        self._held: list[Tensor] = []  # the rows from `_first` on that are still needed
+        self._first, self._done = 0, 0  # the latter counts the rows that were given
+
+    def add(self, strip: Tensor) -> Tensor:
+        """The rows that this strip completes, which may be none."""
+        window, first, size = torch.cat([*self._held, strip], 1), self._first, self._size
+        rows = range(self._done, int((self._sources[:, -1] < first + window.shape[1]).sum()))
+        self._first = min(int(self._sources[min(rows.stop, size[0] - 1), 0]), first + window.shape[1])
+        self._held, self._done = [window[:, self._first - first :].clone()], rows.stop
+        if not rows:
+            return strip.new_empty(len(strip), 0, size[1])
+        return _resize(window, first, self._height, size, rows, lanczos)
 
 
 @lru_cache(maxsize=16)

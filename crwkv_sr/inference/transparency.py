@@ -1,42 +1,43 @@
-"""Alpha is only resized, and the colours that it hides are kept out of the networks' sight."""
+"""Alpha is only resized, and the colours that it hides are kept out of the networks' sight. Pixels are [H, W, C]."""
 
-import numpy as np
+import torch
+from torch import Tensor
 
-from crwkv_sr.images.pixels import peak
+from crwkv_sr.inference.mirroring import SIGNED, mirrored
 from crwkv_sr.inference.resampling import Size, bicubic, resized
 
 _FAINT = 1 / 64  # of the highest alpha; editors leave arbitrary colours under less
+_ROWS = 256
 
 
-def _faint(pixels: np.ndarray, size: Size) -> float:
+def _faint(alpha: Tensor, size: Size) -> float:
     """The alpha up to which a pixel counts as hidden. Only resizing spreads a faint one into its neighbours."""
-    return 0 if pixels.shape[:2] == size else pixels[..., -1].max() * _FAINT
+    return 0 if alpha.shape == size else float(alpha.max()) * _FAINT
 
 
-def visible_colours(pixels: np.ndarray, size: Size) -> np.ndarray:
-    """The colour channels, each hidden pixel taking the nearest visible one's, so that none bleeds into an edge."""
-    hidden = pixels[..., -1] <= _faint(pixels, size)
+def visible_colours(pixels: Tensor, size: Size) -> Tensor:
+    """The colour channels, the visible ones mirrored over the hidden, so that these do not bleed into an edge."""
+    alpha = pixels[..., -1].float()
+    hidden = alpha <= _faint(alpha, size)
     if hidden.all() or not hidden.any():
         return pixels[..., :-1]
-    import cv2
-
-    _, nearest = cv2.distanceTransformWithLabels(hidden.view(np.uint8), cv2.DIST_L2, 3, labelType=cv2.DIST_LABEL_PIXEL)
-    return pixels[..., :-1][~hidden][np.asarray(nearest, np.int32) - 1]
+    return mirrored(pixels[..., :-1].permute(2, 0, 1), hidden).permute(1, 2, 0)
 
 
-def add_alpha(result: np.ndarray, pixels: np.ndarray) -> None:
+def add_alpha(result: Tensor, pixels: Tensor) -> None:
     """Fill in the last channel of `result`, and put back the colours that it still hides: a mask may be undone."""
-    size = result.shape[0], result.shape[1]
-    faint = _faint(pixels, size)
-    alpha = result[..., -1]
-    alpha[:] = resized(pixels[..., -1:], size, bicubic)[..., 0].clip(0, peak(pixels))
-    if pixels[..., -1].min() > faint:
+    size, alpha = (result.shape[0], result.shape[1]), pixels[..., -1].float()
+    result[..., -1:] = resized(pixels[..., -1:], size, bicubic)
+    if result.is_floating_point():
+        result[..., -1].clamp_(0, 1)
+    if alpha.min() > (faint := _faint(alpha, size)):
         return
     rows, columns = (
-        ((np.arange(new) + 0.5) * old / new).astype(int) for new, old in zip(size, pixels.shape, strict=False)
+        ((2 * torch.arange(new, device=alpha.device) + 1) * old) // (2 * new)
+        for new, old in zip(size, alpha.shape, strict=True)
     )
-    for line, row in zip(result, rows, strict=True):
-        source = pixels[row, columns]
-        was_faint = (source[:, -1] > 0) & (source[:, -1] <= faint)
-        hidden = (line[:, -1] == 0) | (was_faint & (line[:, -1] <= faint))
-        line[hidden, :-1] = source[hidden, :-1]
+    was_faint, kind = (alpha > 0) & (alpha <= faint), SIGNED.get(result.dtype, result.dtype)
+    for lines, sources in zip(result.split(_ROWS), rows.split(_ROWS), strict=True):
+        now, colours = lines[..., -1].float(), lines.view(kind)[..., :-1]
+        hidden = (now == 0) | (was_faint[sources][:, columns] & (now <= faint))
+        colours.copy_(torch.where(hidden[..., None], pixels.view(kind)[sources][:, columns, :-1], colours))

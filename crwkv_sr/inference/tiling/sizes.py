@@ -63,20 +63,28 @@ def pixels_to_a_call(net: nn.Module, room: float) -> int:
     return min(int(room / bytes_per_pixel(net)) // 2, _CARD_PIXELS)
 
 
-def choose(net: nn.Module, height: int, width: int, tile: int | None, overlap: int, room: float | None) -> Tiling:
+def default_overlap(tile: int) -> int:
+    return min(OVERLAP, max(tile, 0) // 4)
+
+
+def choose(
+    net: nn.Module, height: int, width: int, tile: int | None, overlap: int | None, room: float | None
+) -> Tiling:
     """A `tile` that is given holds on any device. `room` is that of the network's card, if it is on one."""
+    area = max(height * width, 1)
     if tile is None and not getattr(net, "tileable", True):
         tile = 0
     if tile is None and room is not None:  # tiles leave half of the room to the maps that they keep
         fitting = int(room / bytes_per_pixel(net))
-        tile, is_whole = max(math.isqrt(fitting // 2), 4 * overlap, 64) // GRID * GRID, height * width <= fitting
+        tile, is_whole = max(math.isqrt(fitting // 2), 2 * (overlap or 0), 64) // GRID * GRID, area <= fitting
     else:
         tile = TILE if tile is None else tile
-        check_tiling(tile, overlap)
-        is_whole = height * width <= WHOLE_TILES * tile**2 and has_crm(net)
+        is_whole = tile == 0 or max(height, width) <= tile or (area <= WHOLE_TILES * tile**2 and has_crm(net))
+    overlap = default_overlap(tile) if overlap is None else overlap
+    check_tiling(tile, overlap)
     together = max(_CPU_PIXELS, min(tile or TILE, TILE) ** 2) if room is None else pixels_to_a_call(net, room)
-    if is_whole or tile == 0 or max(height, width) <= tile:
-        return Tiling(0, overlap, pictures=max(1, together // max(height * width, 1)))
+    if is_whole:
+        return Tiling(0, overlap, pictures=max(1, together // area))
     batch = max(1, together // tile**2)
     if room is not None:  # the maps that are kept at one time, in float16, come to less than 2.5 times the largest
         return Tiling(tile, overlap, batch, kept=room / 2 / 5)
