@@ -4,11 +4,12 @@ import copy
 import shutil
 from pathlib import Path
 
+import basicsr
 import pytest
 import torch
 from basicsr.models.srgan_model import SRGANModel
 from basicsr.utils.registry import ARCH_REGISTRY
-from runs import CRITIC, GAN, assert_identical, batch, build_model, refusal, train, weights
+from runs import CRITIC, GAN, TRAIN, assert_identical, batch, build_model, refusal, train, weights, write_options
 from safetensors.torch import save_file
 from torch import nn
 from torch.nn import functional as F
@@ -97,6 +98,17 @@ def test_a_stopped_run_resumes_to_the_unbroken_runs_weights():
     assert_identical(weights()["params_ema"], weights("unbroken")["params_ema"])
 
 
+@pytest.mark.parametrize("model", ["RestorationModel", "ESRGANModel"])
+def test_the_critic_and_the_loss_work_under_basicsrs_own_pipeline(model, monkeypatch):
+    changes = {"datasets": {"train": TRAIN["datasets"]["train"]}, "val": None} | STOCK | PATCHES
+    changes |= {key: CRITIC[key] for key in ("network_d", "train__perceptual_opt")}
+    file = write_options(model_type=model, train__optim_d__betas=[0.5, 0.99], **changes)
+    monkeypatch.setattr("sys.argv", ["basicsr", "-opt", file])
+    basicsr.train_pipeline(str(Path.cwd()))
+    early, late = (weights(iteration=iteration, label="d")["params"]["stem.0.bias"] for iteration in (4, 8))
+    assert not early.equal(late)
+
+
 def test_a_critic_cannot_join_a_run_halfway_but_can_start_from_weights(capsys):
     assert train(train__total_iter=4) == 0
     assert "cannot resume with Adam, Adam" in refusal(train("--auto_resume", **STOCK), capsys)
@@ -123,6 +135,7 @@ def test_a_critic_cannot_join_a_run_halfway_but_can_start_from_weights(capsys):
 )
 def test_options_that_do_not_go_together_are_refused(changes, words, capsys):
     assert words in refusal(train(**changes), capsys)
+    assert not Path("experiments").exists()
 
 
 def test_vgg_comes_from_the_hub_and_a_failed_download_is_told(monkeypatch):
