@@ -102,7 +102,7 @@ def test_a_stopped_run_resumes_to_the_unbroken_runs_weights():
 def test_the_critic_and_the_loss_work_under_basicsrs_own_pipeline(model, monkeypatch):
     changes = {"datasets": {"train": TRAIN["datasets"]["train"]}, "val": None} | STOCK | PATCHES
     changes |= {key: CRITIC[key] for key in ("network_d", "train__perceptual_opt")}
-    file = write_options(model_type=model, train__optim_d__betas=[0.5, 0.99], **changes)
+    file = write_options(model_type=model, **changes, train__optim_d__betas=[0.5, 0.99])
     monkeypatch.setattr("sys.argv", ["basicsr", "-opt", file])
     basicsr.train_pipeline(str(Path.cwd()))
     early, late = (weights(iteration=iteration, label="d")["params"]["stem.0.bias"] for iteration in (4, 8))

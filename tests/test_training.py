@@ -158,6 +158,7 @@ def test_a_full_host_costs_no_training(method, allocate, monkeypatch, capsys):
 
 def test_training_from_python_leaves_the_allocator_and_cudnn_as_they_were(monkeypatch):
     monkeypatch.setattr("crwkv_sr.memory._GLIBC", glibc := mock.Mock())
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
     loop.train(read_options(write_options(train__total_iter=1), is_train=True))
     assert (glibc.mallopt.called, torch.backends.cudnn.benchmark) == (False, False)
 

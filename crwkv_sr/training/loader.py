@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from .. import importing
 from ..config import Options
 from ..data import RestorationDataset
 from ..errors import InputError, out_of_memory
@@ -67,6 +68,17 @@ class _SeededPerSample(Dataset):
         return self.dataset[draw[0]]
 
 
+@dataclass
+class _AfterImports(Dataset):
+    """A worker that is spawned, as on Windows and macOS, has none of the user's code until it unpickles `imports`."""
+
+    imports: importing.Again
+    dataset: Any
+
+    def __getitem__(self, draw: Draw) -> Any:
+        return self.dataset[draw]
+
+
 def _seed_host(seed: int) -> None:
     random.seed(seed)
     np.random.seed(divmod(seed, 2**32))
@@ -94,8 +106,9 @@ def loading(dataset: Any, batches: Batches, opt: Options) -> Iterator[Iterator[d
     """One loader for the whole run, so that its workers never restart."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     workers = min(opt["datasets"]["train"]["num_worker_per_gpu"] * max(opt["num_gpu"], 1), cores)
+    seeded = dataset if isinstance(dataset, RestorationDataset) else _SeededPerSample(dataset)
     loader = DataLoader(
-        dataset if isinstance(dataset, RestorationDataset) else _SeededPerSample(dataset),
+        _AfterImports(importing.Again(), seeded),
         batch_sampler=batches,
         num_workers=workers,
         pin_memory=opt["num_gpu"] > 0,

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from ..checkpoints.loading import read_state
+from ..checkpoints.reading import read_state
 from ..config import Options
 from ..errors import InputError
 from ..models.checkpoints import logger, read_training_state
