@@ -109,7 +109,7 @@ def test_a_checkpoint_keeps_its_range_for_testing_and_restoring():
     window = {"value_range": [-2000, 6000]}
     sets = {
         "train": PAIRS | window | {"gt_size": 16, "batch_size_per_gpu": 2},
-        "val": PAIRS | window | {"name": "held"},
+        "val": PAIRS | {"name": "held"},
     }
     network = CRWKV | {"inp_channels": 2, "out_channels": 2}
     assert train(scale=1, datasets=sets, network_g=network, val__metrics=METRICS, train__total_iter=4) == 0

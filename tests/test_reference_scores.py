@@ -23,7 +23,7 @@ NOISY = [  # recipe, folder, its targets and inputs, RGB PSNR
     ("sidd", "SIDD_val_40", "gt", "noisy", 24.10),  # the first block of each image
     ("cc15", "CC15", "gt", "noisy", 33.41),
 ]
-JPEG = [("classic5", "Classic5", (27.82, 30.12, 31.48, 32.43)), ("live1", "LIVE1", (27.77, 30.07, 31.41, 32.35))]
+JPEG = [("classic5", "classic5", (27.82, 30.12, 31.48, 32.43)), ("live1", "LIVE1", (27.77, 30.07, 31.41, 32.35))]
 
 
 def found(path):

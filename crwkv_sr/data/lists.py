@@ -7,6 +7,7 @@ import re
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
+from urllib.parse import unquote_to_bytes
 
 from crwkv_sr import images
 from crwkv_sr.data.pairing import listing
@@ -47,3 +48,4 @@ def _readings(line: str, root: Path) -> Iterator[str]:
             yield from (name, _plain(name))
             # As `find` and `dir /s /b` give it: from the working directory, or in full.
             yield _plain(os.path.abspath(_plain(name))).removeprefix(f"{_plain(os.path.abspath(root))}/")
+    yield re.sub(rf"{_SUFFIX}$", "", os.fsdecode(unquote_to_bytes(line)))  # a name that no line can hold as it is

@@ -133,7 +133,6 @@ def _write(results: Iterator[list[Piece] | str], paths: list[Path]) -> int:
 
 def _sides(name: str, read: list[Stored], scale: int | None) -> list[Stored]:
     """Return the target's opaque part and, with a `scale`, an input that is exactly that much smaller."""
-    read = [Stored(side) if not isinstance(side, Stored) else side for side in read]
     if len(read) > 1 and (fault := size_fault(read[0].pixels.shape, read[1].pixels.shape, scale or 1)):
         raise InputError(f"the input for '{name}' {fault}")
     box = opacity.opaque_box(read, scale or 1)

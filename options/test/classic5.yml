@@ -9,7 +9,7 @@ datasets:
   test:
     name: Classic5
     type: RestorationDataset
-    dataroot_gt: datasets/Classic5
+    dataroot_gt: datasets/classic5
     color: grey
     degradation: {type: jpeg, quality: 10}
 
