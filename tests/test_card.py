@@ -83,7 +83,7 @@ def test_tiles_follow_the_size_of_the_card(card, model):
         tiling = sizes.choose(net, 3000, 4000, None, None, sizes.room(torch.device("cpu")))
         pixels = tiling.tile**2 * tiling.batch if tiling.tile else 3000 * 4000 * tiling.pictures
         assert pixels * sizes.bytes_per_pixel(net) + 5 * tiling.kept <= card.memory / 2
-        tiles.append(tiling.count(3000, 4000))
+        tiles.append(tiling.tiles(3000, 4000))
     assert tiles == sorted(tiles, reverse=True) and tiles[0] > 16 and tiles[-1] <= (1 if model == "denoise" else 6)
     assert sizes.choose(net, 3000, 4000, 512, None, sizes.room(torch.device("cpu"))).tile == 512
 

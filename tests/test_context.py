@@ -18,6 +18,7 @@ from crwkv_sr.errors import InputError
 from crwkv_sr.inference.tiling import TILE, pooling, self_ensemble, sizes, spans, tiled
 from crwkv_sr.inference.tiling.tiler import Tiler
 from crwkv_sr.layers import CRM
+from crwkv_sr.ops import fused
 
 
 @pytest.fixture(autouse=True)
@@ -144,6 +145,14 @@ def test_pooled_tiles_run_on_the_rows_operators():
     assert {name for name, _ in called} == {"conv", "join", "channel_mix", "crm_tokens", "bi_wkv", "crm_finish"}
 
 
+@pytest.mark.parametrize("name", ["crm_tokens", "crm_finish"])
+def test_tiles_pool_their_scans_while_a_kernel_is_still_to_be_compiled(monkeypatch, name):
+    net, x = small_crwkv(), quarters()
+    expected = tiled(net, x, tile=88)
+    monkeypatch.setattr(getattr(fused, name), "fused", lambda *_: None)
+    torch.testing.assert_close(tiled(net, x, tile=88), expected, atol=5e-3, rtol=0)
+
+
 def negated(_, inputs, output):
     return -output
 
@@ -156,6 +165,11 @@ class OtherGate(CRM):
 class AlongColumns(CRM):
     def forward(self, x):
         return super().forward(x.transpose(1, 2)).transpose(1, 2)
+
+
+class BothWays(CRM):
+    def forward(self, x):
+        return super().forward(x) - super().forward(-x.transpose(1, 2)).transpose(1, 2)
 
 
 class Inverting(CRWKV):
@@ -187,6 +201,7 @@ EDITS = {
     "a hook on the network": lambda net: net.register_forward_pre_hook(lambda _, inputs: 1 - inputs[0]),
     "a CRM's subclass": lambda net: turned_into(OtherGate, net.decoders[0][0].spatial),
     "another scan order": lambda net: turned_into(AlongColumns, net.decoders[0][0].spatial),
+    "two scans": lambda net: turned_into(BothWays, net.decoders[0][0].spatial),
     "a plain half": lambda net: setattr(net.decoders[0][0], "channel", nn.Linear(32, 32)),
     "a wrapped CRM": lambda net: setattr(
         block := net.decoders[0][0], "spatial", nn.Sequential(block.spatial, nn.ReLU())
@@ -219,9 +234,21 @@ def test_a_crm_that_scans_windows_of_its_own_is_left_to_them():
     assert torch.equal(tiled(net, x, tile=88), tiled(net.forward, x, tile=88))
 
 
+def test_tiles_that_part_ways_are_refused():
+    class Skipping(CRM):
+        def forward(self, x):
+            return x if x.shape[1] > 32 else super().forward(x)
+
+    net = small_crwkv()
+    turned_into(Skipping, net.encoders[0][0].spatial)
+    with pytest.raises(InputError, match="tile size of 0"):
+        tiled(net, quarters(), tile=88)
+
+
 def test_a_wrapped_network_keeps_its_context():
     net, x = small_crwkv(), quarters()
-    assert torch.equal(tiled(torch.nn.DataParallel(net), x, tile=88), tiled(net, x, tile=88))
+    for wrapped in nn.DataParallel(net), nn.Sequential(net):
+        assert torch.equal(tiled(wrapped, x, tile=88), tiled(net, x, tile=88))
 
 
 def test_the_wrong_number_of_channels_is_named():

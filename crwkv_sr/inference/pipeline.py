@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from fractions import Fraction
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -153,7 +153,7 @@ class _Canvas:
             strip += resized_rows(values.excess, size, rows, device=strip.device)
         store(values.stored(strip, top, size[0]).expand(self._bands, -1, -1), self._result[top:])
 
-    def finish(self) -> np.ndarray | Tensor:
+    def finish(self) -> Any:
         if self._has_alpha:
             transparency.add_alpha(self._result, self._pixels)
         return self._result.numpy() if self._is_array else self._result

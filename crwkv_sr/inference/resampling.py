@@ -48,7 +48,7 @@ def resized_bands(planes: Tensor, size: Size, kernel: Filter = lanczos) -> Itera
 def resized(pixels: _Pixels, size: Size, kernel: Filter = lanczos) -> _Pixels:
     """`pixels`, an [H, W, C] array or tensor, at `size`, in the same dtype."""
     if isinstance(pixels, np.ndarray):
-        return resized(torch.from_numpy(np.require(pixels, requirements="CW")), size, kernel).numpy()
+        return resized(torch.from_numpy(np.require(pixels, requirements=["C", "W"])), size, kernel).numpy()
     result = pixels.new_empty((*size, pixels.shape[2]))
     for top, band in zip(range(0, size[0], _ROWS), resized_bands(pixels.permute(2, 0, 1), size, kernel), strict=True):
         if not pixels.is_floating_point():

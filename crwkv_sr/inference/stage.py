@@ -45,7 +45,7 @@ class Stage:
         self.room = sizes.room(self.device, self.share)
         tile, overlap = self.settings.tile, self.settings.overlap
         self.tiling = sizes.choose(self.net, self.height, self.width, tile, overlap, self.room)
-        self.tiles = self.tiling.count(self.height, self.width)
+        self.tiles = self.tiling.tiles(self.height, self.width)
 
     def holds(self, values: int) -> bool:
         """Whether a whole picture of so many values, in float32, takes little of the network's device."""

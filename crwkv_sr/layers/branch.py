@@ -89,14 +89,14 @@ class Branch(nn.Module):
         start = x if x.dtype == scale.dtype else x.to(torch.promote_types(x.dtype, scale.dtype))
         return start, norm.weight, norm.bias, *operands, precision(x)
 
-    def fused(self, *arguments: Any) -> Tensor | None:
-        """`add_branch` by kernels, from `arguments`, if any apply."""
-        return self.operator.fused(*arguments)
+    def fused(self, x: Tensor, norm: nn.Module, scale: Tensor) -> Tensor | None:
+        """`add_branch` by kernels, if any apply."""
+        arguments = self.arguments(x, norm, scale)
+        return None if arguments is None else self.operator.fused(*arguments)
 
 
 def add_branch(x: Tensor, norm: nn.Module, branch: nn.Module, scale: Tensor) -> Tensor:
     """x + scale ⊙ branch(norm(x)), for any module from [B, H, W, C] to the same."""
-    arguments = branch.arguments(x, norm, scale) if isinstance(branch, Branch) else None
-    if arguments is not None and (y := branch.fused(*arguments)) is not None:  # type: ignore[operator]
+    if isinstance(branch, Branch) and (y := branch.fused(x, norm, scale)) is not None:
         return y
     return x + scale * branch(norm(x))

@@ -62,9 +62,8 @@ class CRM(Branch):
         return self.key(xk), self.value(xv), self.receptance(xr)
 
     def scan(self, k: Tensor, v: Tensor) -> Tensor:
-        if (picture := tile_context.current()) and (
-            rows := picture(self, k.shape, partial(row_tokens, k, v))
-        ) is not None:
+        picture = tile_context.current()
+        if picture and (rows := picture(self, k.shape, partial(row_tokens, k, v))) is not None:
             return rows[:, :, None].to(v.dtype).expand_as(v)
         return _scan(self.decay, self.bonus, k.flatten(1, 2), v.flatten(1, 2)).view(v.shape)
 
@@ -75,20 +74,21 @@ class CRM(Branch):
         """The scan of a picture's `row_tokens`, [B, T, C]. With the decay for its bonus, a token is as any other."""
         return _scan(self.decay, self.decay, k, v)
 
-    def fused(self, *arguments: Any) -> Tensor | None:
+    def fused(self, x: Tensor, norm: nn.Module, scale: Tensor) -> Tensor | None:
         if (picture := tile_context.current()) is None:
-            return super().fused(*arguments)
-        x, tensors, options = (
-            arguments[0],
-            arguments[: fused.crm.signature.count],
-            arguments[fused.crm.signature.count :],
-        )
+            return super().fused(x, norm, scale)
+        if x.dtype != torch.float32 or (arguments := self.arguments(x, norm, scale)) is None:
+            return None
 
-        def tokens(columns: slice) -> Tensor | None:
-            return fused.crm_tokens.fused(*arguments, *columns.indices(x.shape[2])[:2])
+        def tokens(columns: slice) -> Tensor:
+            found = fused.crm_tokens.fused(*arguments, *columns.indices(x.shape[2])[:2])
+            return row_tokens(*self.project(norm(x))[:2], columns) if found is None else found
 
-        rows = picture(self, x.shape, tokens) if x.dtype == torch.float32 else None  # the tokens have the type of x
-        return None if rows is None else fused.crm_finish.fused(*tensors, rows, *options)
+        if (rows := picture(self, x.shape, tokens)) is None:
+            return self.operator.fused(*arguments)
+        count = self.operator.signature.count
+        y = fused.crm_finish.fused(*arguments[:count], rows, *arguments[count:])
+        return x + scale * self.finish(self.project(norm(x))[2], rows[:, :, None]) if y is None else y
 
     def operands(self, scale: Tensor) -> tuple[Any, ...] | None:
         if self.shift is None:

@@ -7,14 +7,14 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-Tokens = Callable[[slice], Tensor | None]  # from some columns of a map to the tokens of their rows, [2, B, H, C]
+Tokens = Callable[[slice], Tensor]  # from some columns of a map to the tokens of their rows, [2, B, H, C]
 
 
 class TileContext(Protocol):
     def __call__(self, layer: Any, shape: torch.Size, tokens: Tokens, /) -> Tensor | None:
         """What the whole picture's scan gives each row of a map of this shape, as [B, H, C].
 
-        None means that the layer is to scan its own map. That is also the answer if `tokens` gives None.
+        None means that the layer is to scan its own map. Any other answer is for one scan, and must be used.
         """
 
 

@@ -5,7 +5,6 @@ sample would not do: where noise is as weak as the grain, that moves the result 
 but running it on tiles hardly matters.
 """
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -15,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from crwkv_sr.errors import InputError
 from crwkv_sr.layers import CRM, tile_context
 from crwkv_sr.layers.branch import is_intercepted
 from crwkv_sr.layers.tile_context import TileContext, Tokens
@@ -25,6 +25,7 @@ from .grid import GRID
 
 _SAMPLE = (32, 64)  # a picture on which the network is tried; not square, to show a CRM that runs along the columns
 _PIXELS_BETWEEN_RELEASES = 2**23  # of tiles, after which freed memory is given back
+_ASTRAY = "this network leaves out a CRM for some inputs, so its tiles cannot keep in step; give a tile size of 0"
 _FLOAT16_MAX = torch.finfo(torch.float16).max
 
 
@@ -68,24 +69,21 @@ def _in_context(context: TileContext, compute: Callable[[], Any]) -> Any:
 
 def _tried(graph: Graph, sample: Tensor) -> tuple[Tensor, list[Stop]]:
     """The result for a picture of one tile, and the stops on the way to it."""
-    met: list[tuple[Step, CRM, torch.Size]] = []
+    stops, local = [], set()
 
-    def alone(step: Step, crm: CRM, shape: torch.Size, tokens: Tokens) -> Tensor | None:
-        if (found := tokens(slice(None))) is None:
-            return None
-        met.append((step, crm, shape))
-        return crm.scan_rows(*found)
-
-    result = graph.run(
-        graph.output, {graph.input: sample.clone}, lambda step, compute: _in_context(partial(alone, step), compute)
-    )
-    stops, calls = [], Counter((step, crm) for step, crm, _ in met)
-    for step, crm, (count, height, width, _) in met:
+    def alone(step: Step, crm: CRM, shape: torch.Size, tokens: Tokens) -> Tensor:
+        count, height, width, _ = shape
         stride = min(_SAMPLE) // min(height, width)
-        covers = sorted((height * stride, width * stride)) == sorted(_SAMPLE) and GRID % stride == 0
-        if covers and count == 1 and calls[step, crm] == 1:
-            stops.append(Stop(step, crm, stride, height > width))
-    return result, stops
+        if count != 1 or sorted((height * stride, width * stride)) != sorted(_SAMPLE) or GRID % stride:
+            local.add((step, crm))
+        stops.append(Stop(step, crm, stride, height > width))
+        return crm.scan_rows(*tokens(slice(None)))
+
+    def take(step: Step, compute: Callable[[], Any]) -> Any:
+        return _in_context(partial(alone, step), compute)
+
+    result = graph.run(graph.output, {graph.input: sample.clone}, take)
+    return result, [stop for stop in stops if (stop.step, stop.crm) not in local]
 
 
 class Side(NamedTuple):
@@ -125,38 +123,43 @@ class _Tile:
 
     def go_on(self, scans: Sequence[Tensor]) -> Tensor:
         """Given the picture's scans at the first stops: this tile's tokens at the next, or at last its result."""
-        graph = self._graph
-        goal = self._stops[len(scans)].step if len(scans) < len(self._stops) else graph.output
+        graph, is_last = self._graph, len(scans) == len(self._stops)
+        goal = graph.output if is_last else self._stops[len(scans)].step
         try:
-            return graph.run(goal, dict(self._known), partial(self._take, scans, goal))
+            result = graph.run(goal, dict(self._known), partial(self._take, scans, goal))
         except _Arrived as arrival:
-            self._known = {
-                step: self._known[step] for step in graph.needed(graph.output, self._known) if step in self._known
-            }
+            needed = graph.needed(graph.output, self._known)
+            self._known = {step: self._known[step] for step in needed if step in self._known}
             return arrival.args[0]
+        if not is_last:
+            raise InputError(_ASTRAY)
+        return result
 
     def _take(self, scans: Sequence[Tensor], goal: Step, step: Step, compute: Callable[[], Any]) -> Any:
-        value = _in_context(partial(self._answer, scans, step), compute)
+        ahead = [number for number, stop in enumerate(self._stops) if stop.step is step]
+        value = _in_context(partial(self._answer, scans, ahead), compute)
         is_wanted = len(scans) < len(self._stops) and any(user >= goal for user in step.users)
         if is_wanted and step in self._graph.features and isinstance(value, Tensor) and value.numel() <= self._room:
             self._known[step] = partial(_compact(value).to, value.dtype, copy=True)
         return value
 
     def _answer(
-        self, scans: Sequence[Tensor], step: Step, crm: CRM, shape: torch.Size, tokens: Tokens
+        self, scans: Sequence[Tensor], ahead: list[int], crm: CRM, shape: torch.Size, tokens: Tokens
     ) -> Tensor | None:
-        number = next((i for i, stop in enumerate(self._stops) if stop.step is step and stop.crm is crm), None)
+        """`ahead` has the numbers of the stops that the step under way has still to pass."""
+        number = next((number for number in ahead if self._stops[number].crm is crm), None)
         if number is None:
             return None
+        if number > len(scans):
+            raise InputError(_ASTRAY)
+        ahead.remove(number)
         stop = self._stops[number]
         down, across = self.sides(stop)
-        if number < len(scans):
-            scan = scans[number][:, :, across.number]
-            rows = torch.arange(shape[1], device=scan.device) + down.start // stop.stride
-            return scan[:, rows.clamp_(max=scan.shape[1] - 1)]  # a tile may be padded further than the picture
-        if (found := tokens(across.counted(stop.stride))) is None:
-            return None
-        raise _Arrived(found[:, :, down.counted(stop.stride)])
+        if number == len(scans):
+            raise _Arrived(tokens(across.counted(stop.stride))[:, :, down.counted(stop.stride)])
+        scan = scans[number][:, :, across.number]
+        rows = torch.arange(shape[1], device=scan.device) + down.start // stop.stride
+        return scan[:, rows.clamp_(max=scan.shape[1] - 1)]  # a tile may be padded further than the picture
 
 
 def _compact(value: Tensor) -> Tensor:

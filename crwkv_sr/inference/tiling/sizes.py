@@ -29,7 +29,7 @@ class Tiling(NamedTuple):
     pictures: int = 1  # and the pictures
     kept: float = 0  # the values of the largest map that pooled tiles keep between passes
 
-    def count(self, height: int, width: int) -> int:
+    def tiles(self, height: int, width: int) -> int:
         return math.prod(len(spans(side, self.tile, self.overlap)) for side in (height, width))
 
 

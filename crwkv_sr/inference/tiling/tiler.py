@@ -38,7 +38,7 @@ class Tiler:
             with self.computing():
                 route = Route(cast(nn.Module, self.net), self.prepare(x[..., :1, :1]))
         if route is None or not route.stops:
-            return self._joined(x, partial(self._plain, x, share / self.tiling.count(*x.shape[-2:])))
+            return self._joined(x, partial(self._plain, x, share / self.tiling.tiles(*x.shape[-2:])))
         if not self.ensemble:
             return self._joined(x, self._pooled(route, x, share))
         return iter(self._pooled_ensemble(route, x, share).split(self.tiling.tile, -2))
