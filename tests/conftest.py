@@ -12,21 +12,9 @@ if not torch.cuda.is_available():
 if find_spec("basicsr"):
     pytest_plugins = ["runs"]  # its import of crwkv_sr also mends BasicSR before a test module imports that
 else:  # Python 3.13 and later
-    TRAINING = (
-        "basicsr_routes best finetune interruptions optimizers options restoration_model resuming scoring training"
-    )
-    collect_ignore = [
-        f"test_{topic}.py"
-        for topic in [
-            *TRAINING.split(),
-            "ablation",
-            "adversarial",
-            "replaying",
-            "perceptual_metrics",
-            "docs",
-            "restormer_options",
-        ]
-    ]
+    TRAINING = """ablation adversarial basicsr_routes best docs finetune interruptions optimizers options own_code
+        perceptual_metrics replaying restoration_model restormer_options resuming scoring training"""
+    collect_ignore = [f"test_{topic}.py" for topic in TRAINING.split()]
 
 
 @pytest.fixture
