@@ -69,7 +69,7 @@ def scores(dataset=PAIRS, **changes):
 
 
 @pytest.mark.parametrize("suffix", ["tif", "npy"])
-@pytest.mark.parametrize("bands", [2, 4, 8, 100])
+@pytest.mark.parametrize("bands", [2, 4, 8, 130])
 def test_every_band_is_trained_on_and_scored(bands, suffix):
     pairs = write_pairs(bands, suffix=suffix)
     more = {"degradation": ["blur", "bicubic", "gaussian"], "scale": 2, "zoom": [0.5, 1, 2], "collage": 0.5}
@@ -156,6 +156,16 @@ def test_a_colour_network_is_scored_band_by_band_as_it_restores(bands, capsys):
     net = crwkv_sr.load("denoise")
     net.value_range = window
     assert scored == pytest.approx(np.mean([psnr(crwkv_sr.restore(net, lq), gt, 3000) for lq, gt in pairs]), abs=2e-3)
+
+
+@pytest.mark.parametrize(("gain", "offset", "kind"), [(65535, 0, "u2"), (4095, 0, "u2"), (3000, -1200, "i2")])
+def test_a_patch_is_the_same_from_the_cache_and_beyond_it(gain, offset, kind):
+    write_pairs(3, gain, offset, kind)
+    for options in (PAIRS | PATCHES, CLEAN | PATCHES):
+        cached, read = (RestorationDataset(options | {"cache_mb": size})[1, 0, 16] for size in (8, 0))
+        assert (
+            torch.equal(cached["lq"], read["lq"]) and torch.equal(cached["gt"], read["gt"]) and read["gt"].max() > 0.3
+        )
 
 
 def test_a_fourth_band_that_a_tiff_calls_alpha_is_not_dropped():

@@ -118,6 +118,12 @@ def test_missing_values_stay_where_they_were_and_spoil_no_neighbour(gain, offset
     np.testing.assert_allclose(torch.cat(strips, 1)[0], holed.repeat(2, 0).repeat(2, 1), rtol=1e-6, atol=1e-4)
 
 
+def test_a_phantoms_air_and_a_value_in_the_given_range_are_not_missing():
+    assert values(np.choose((CLEAN // 60).astype(int), [-1000, 0, 40, 1000]).astype("i2")).missing is None
+    thermal = np.where(CLEAN > 60, NOISY * 8 + 28000, 0).astype("u2")
+    assert values(thermal).missing is not None and values(thermal, (0, 65535)).missing is None
+
+
 @pytest.mark.parametrize("nodata", [0, 255])
 def test_a_result_never_becomes_missing(nodata):
     found = values(CLEAN.astype("u1"), None, nodata)

@@ -35,15 +35,8 @@ class RestorationDataset(Dataset[dict[str, Any]]):
         self.opt = opt
         given, entries = _settings(opt)
         self.scale, self.seed, self.color = given["scale"], given["seed"], given["color"]
-        self.sources = [
-            Source(
-                {**entry, "value_range": given["value_range"]},
-                self.scale,
-                _CHANNELS[self.color],
-                luma=self.color == "y8",
-            )
-            for entry in entries
-        ]
+        ranged = ({**entry, "value_range": given["value_range"]} for entry in entries)
+        self.sources = [Source(entry, self.scale, _CHANNELS[self.color], luma=self.color == "y8") for entry in ranged]
         if len(counts := sorted({source.channels for source in self.sources})) > 1:
             raise InputError(f"sources: some have {counts[0]} channels and some {counts[-1]}")
         self.channels = 1 if self.color == "y" else counts[0]
@@ -90,9 +83,7 @@ class RestorationDataset(Dataset[dict[str, Any]]):
     def protocol(self) -> str:
         """Where the inputs come from, in a few words."""
         source = self.sources[0]
-        inputs = "Y (BT.601) in 8 bits, then " * (self.color == "y8") + (
-            ", then ".join(map(str, source.steps)) or "paired"
-        )
+        inputs = ", then ".join(["Y (BT.601)"] * (self.color == "y8") + ([*map(str, source.steps)] or ["paired"]))
         if source.ordinary.all():
             return inputs
         span = "{:g} to {:g}".format(*source.value_range) if source.value_range else "each target's own range"

@@ -30,6 +30,7 @@ class _Examined(NamedTuple):
     box: opacity.Box | None
     bits: int  # of what `sides` gives
     ordinary: bool
+    as_stored: bool  # whether `sides` gives the files' own values
     decoded: dict[float, Sides]  # at each zoom
 
 
@@ -53,6 +54,7 @@ class Source:
         check_bands(self.steps, self.channels)
         self.sizes = np.zeros((len(self), 2), np.int64)  # of the targets' opaque parts; known after `survey`
         self.ordinary = np.zeros(len(self), bool)  # 8 bits that stand for 0..1, with nothing missing
+        self._as_stored = np.zeros(len(self), bool)
         self._boxes: dict[int, opacity.Box] = {}
         self.bits = 8
         self.cached_bytes = 0
@@ -79,13 +81,10 @@ class Source:
             return self._cache[index, zoom]
         if zoom < 1:
             return _shrunk(self.sides(index), zoom)
-        if rows is None or index in self._boxes or not self.ordinary[index]:
+        if rows is None or index in self._boxes or not self._as_stored[index]:
             return self._mapped(self.stored(index))
         tops = {side: images.decode_top(*self._file(side, index), rows // self._step(side)) for side in self.stores}
         return {side: self._in_colours(top) for side, top in tops.items()}
-
-    def load(self, side: str, index: int) -> np.ndarray:
-        return self.stored(index)[side].pixels
 
     def _file(self, side: str, index: int) -> tuple[bytes, str]:
         return self.stores[side].read(self.names[side][index]), self.describe(side, index)
@@ -136,7 +135,7 @@ class Source:
                 faults.append(result)
                 continue
             self.sizes[index], self.ordinary[index] = result.size, result.ordinary
-            self.bits = max(self.bits, result.bits)
+            self._as_stored[index], self.bits = result.as_stored, max(self.bits, result.bits)
             if result.box:
                 self._boxes[index] = result.box
             size = sum(image.nbytes for sides in result.decoded.values() for image in sides.values())
@@ -167,12 +166,15 @@ class Source:
                 self._check_bands(picture.header.channels if unseen else whole[side].pixels.shape[2], files[side][1])
         box = opacity.opaque_box(list(whole.values()), self.scale) if GT in whole else None
         if unseen or (box and not box[2]):
-            return _Examined(box[2:] if box else sizes[0], box, 8, ordinary, {})
+            return _Examined(box[2:] if box else sizes[0], box, 8, ordinary, ordinary, {})
         with _blaming(f"{LQ}: {self.describe(LQ, index)}" if LQ in whole else GT):
-            sides = self._mapped(self._usable(whole, box))
+            sides = self._mapped(usable := self._usable(whole, box))
+        as_stored = all(
+            x.dtype.kind == "u" and np.may_share_memory(x, usable[side].pixels) for side, x in sides.items()
+        )
         decoded = {1.0: sides} | {zoom: _shrunk(sides, zoom) for zoom in zooms or () if zoom < 1}
         bits = 8 * max(image.itemsize for image in sides.values())
-        return _Examined(box[2:] if box else sizes[0], box, bits, ordinary, {} if zooms is None else decoded)
+        return _Examined(box[2:] if box else sizes[0], box, bits, ordinary, as_stored, {} if zooms is None else decoded)
 
     def _check_bands(self, count: int, path: str) -> None:
         if count != self.channels and not {count, self.channels} <= {1, 3}:

@@ -21,7 +21,7 @@ from crwkv_sr.images.decoding import upright
 from crwkv_sr.images.picture import Metadata, Picture
 from crwkv_sr.images.pixels import peak
 from crwkv_sr.inference.missing import filled, find_missing
-from crwkv_sr.inference.values import Range, Values, to_network
+from crwkv_sr.inference.values import Levels, Range, Values, to_network
 
 
 @dataclass(frozen=True)
@@ -62,8 +62,8 @@ class Stored:
     def values(self, value_range: Range | None) -> Values:
         return Values(self.planes, value_range, self.nodata)
 
-    def missing(self) -> Tensor | None:
-        return find_missing(self.planes, self.nodata)
+    def missing(self, valid: Range | None = None) -> Tensor | None:
+        return find_missing(self.planes, self.nodata, valid)
 
     def in_units_of(self, other: "Stored") -> "Stored":
         """The two types of a pair may have the same units, or each its own white: the medians tell."""
@@ -82,30 +82,27 @@ def for_training(sides: list[Stored], value_range: Range | None) -> list[np.ndar
     source = sides[0]
     if value_range is None and all(side.pixels.dtype == np.uint8 and side.nodata is None for side in sides):
         return [side.pixels for side in sides]
-    sides = [side.in_units_of(source) for side in sides]
-    gaps = [side.missing() for side in sides]
+    sides, values = [side.in_units_of(source) for side in sides], source.values(value_range)
+    levels = values.levels
+    gaps = [values.missing, *(target.missing(values.extent) for target in sides[1:])]
     planes = [_gapless(side, gaps) for side in sides]
-    levels = source.values(value_range).levels
     whole = all(band.black == band.low == 0 and band.high == band.white for band in levels)
     if whole and source.pixels.dtype.kind == "u" and all(side.pixels.dtype == source.pixels.dtype for side in sides):
         if {band.white for band in levels} == {peak(source.pixels)}:
             return [_pixels(side) for side in planes]
         if len(sides) == 1:  # 12 bits, say: what degrades them must clip as their sensor does
             return [pixels.converted(_pixels(to_network(planes[0], levels)), np.dtype(np.uint16))]
-    mapped = [to_network(side, levels, clipped=False) for side in planes]
-    within = [to_network(side, levels) for side in planes]
-    beyond = [float((a != b).float().mean()) for a, b in zip(mapped, within, strict=True)]
-    if beyond[-1] > beyond[0] + 0.1:
+    if len(sides) > 1 and _share_beyond(planes[1], levels) > _share_beyond(planes[0], levels) + 0.1:
         span = f"{levels[0].black:g} to {levels[0].white:g}"
         raise InputError(f"its target lies far outside the input's range, {span}; give a value_range that holds both")
-    return [_pixels(side) for side in within]
+    return [_pixels(to_network(side, levels)) for side in planes]
 
 
 def degraded(target: Stored, value_range: Range | None, degrade: Callable[[np.ndarray], np.ndarray]) -> Stored:
     """The input that `degrade` makes of `target`, in its units and type and with its gaps, as a file would hold it."""
     (clean,), values = for_training([target], value_range), target.values(value_range)
-    if clean is target.pixels and (small := degrade(clean)).dtype == clean.dtype:
-        return target.holding(small)
+    if clean is target.pixels:
+        return target.holding(degrade(clean))
     if clean.dtype.kind == "f" and values.excess is not None:
         clean = clean + _pixels(values.excess)
     result = torch.from_numpy(pixels.converted(degrade(clean), np.dtype(np.float32))).permute(2, 0, 1)
@@ -118,6 +115,11 @@ def joined_gaps(gaps: list[Tensor | None], size: Sequence[int]) -> Tensor | None
     """Where any of some pictures of one scene has a gap, at a `size` that is a multiple or a divisor of theirs."""
     masks = [F.adaptive_max_pool2d(mask.float(), (size[0], size[1])) > 0 for mask in gaps if mask is not None]
     return reduce(torch.logical_or, masks) if masks else None
+
+
+def _share_beyond(planes: Tensor, levels: list[Levels]) -> float:
+    sample = planes[:, ::4, ::4]
+    return float((to_network(sample, levels) != to_network(sample, levels, clipped=False)).float().mean())
 
 
 def _gapless(side: Stored, gaps: list[Tensor | None]) -> Tensor:

@@ -33,6 +33,10 @@ class Levels(NamedTuple):
     low: float  # the result's range
     high: float
 
+    @property
+    def span(self) -> float:
+        return self.white - self.black
+
     def within(self, low: float, high: float, kind: torch.dtype) -> "Levels":
         """With this range for the result, as far as `kind` holds it."""
         held = torch.finfo(kind) if kind.is_floating_point else torch.iinfo(kind)
@@ -59,7 +63,7 @@ class Values:
 
     def __init__(self, picture: Tensor, value_range: Range | None = None, nodata: float | None = None) -> None:
         self._picture, self._nodata = picture, nodata
-        self.missing = find_missing(picture, nodata)
+        self.missing = find_missing(picture, nodata, value_range)
         pixels = picture if self.missing is None else filled(picture, self.missing)
         self.levels = [_find_levels(part, value_range) for part in pixels.split(3 if len(pixels) == 3 else 1)]
         self.excess: Tensor | None = None
@@ -71,10 +75,16 @@ class Values:
         if beyond:
             self.excess = to_network(pixels, self.levels, clipped=False).sub_(self.pixels)
 
+    @property
+    def extent(self) -> Range:
+        """From the lowest black to the highest white."""
+        return min(band.black for band in self.levels), max(band.white for band in self.levels)
+
     def clip_(self, strip: Tensor) -> Tensor:
         """Keep a network's result, [C, rows, W], to the picture's range, before another network takes it."""
-        bounds = ([(band[end] - band.black) / (band.white - band.black) for band in self.levels] for end in (4, 5))
-        return strip.clamp_(*(_per_band(bound, strip) for bound in bounds))
+        low = [(band.low - band.black) / band.span for band in self.levels]
+        high = [(band.high - band.black) / band.span for band in self.levels]
+        return strip.clamp_(_per_band(low, strip), _per_band(high, strip))
 
     def stored(self, strip: Tensor, top: int = 0, height: int | None = None) -> Tensor:
         """The float32 rows from `top` on of a result of `height` rows, in the picture's own units and type.
@@ -82,18 +92,17 @@ class Values:
         What was missing is missing again, and nothing else is. `strip` is used up.
         """
         kind = self._picture.dtype
-        black, white, _, _, low, high = zip(*self.levels, strict=True)
+        black, _, _, _, low, high = zip(*self.levels, strict=True)
         result = strip.to(_exact(kind))
-        result.mul_(_per_band([w - b for b, w in zip(black, white, strict=True)], result))
+        result.mul_(_per_band([band.span for band in self.levels], result))
         if any(black):
             result.add_(_per_band(black, result))
         result.clamp_(_per_band(low, result), _per_band(high, result))
         if not kind.is_floating_point:
             result.round_()
-        if self._nodata is not None and self._nodata < max(high):
-            result.masked_fill_(result == self._nodata, _beside(self._nodata, kind, 1))
-        elif self._nodata is not None:
-            result.masked_fill_(result == self._nodata, _beside(self._nodata, kind, -1))
+        if self._nodata is not None and min(low) <= self._nodata <= max(high):
+            beside = _beside(self._nodata, kind, 1 if self._nodata < max(high) else -1)
+            result.masked_fill_(result == self._nodata, beside)
         if self.missing is not None:
             rows = _nearest(self._picture.shape[1], height or strip.shape[1])[top : top + strip.shape[1]]
             columns = _nearest(self._picture.shape[2], strip.shape[2])
@@ -109,12 +118,12 @@ class Values:
 def to_network(pixels: Tensor, levels: Sequence[Levels], *, clipped: bool = True) -> Tensor:
     """`pixels` as float32 in a network's units. A target is mapped by the `levels` of its input."""
     result = torch.empty_like(pixels, dtype=torch.float32)
-    black, white, floor, ceiling, _, _ = zip(*levels, strict=True)
+    black, _, floor, ceiling, _, _ = zip(*levels, strict=True)
     for source, target in zip(_bands_of_rows(pixels), _bands_of_rows(result), strict=True):
         part = source.to(_exact(pixels.dtype), copy=True)
         if clipped:
             part.clamp_(_per_band(floor, part), _per_band(ceiling, part))
-        span = _per_band([w - b for b, w in zip(black, white, strict=True)], part)
+        span = _per_band([band.span for band in levels], part)
         target.copy_(part.sub_(_per_band(black, part)).div_(span))
     return result
 

@@ -76,6 +76,7 @@ class StoredCase(Case):
         self._lq, self._gt = dataset.as_files(index)
         self._range = source.value_range
         self._judged = (self._gt or self._lq).values(self._range)
+        self._gaps = self._gt and self._gt.missing(self._lq.values(self._range).extent)
 
     @cached_property
     def target(self) -> Picture | None:
@@ -89,7 +90,7 @@ class StoredCase(Case):
             output += resized_rows(values.excess, (output.shape[1], output.shape[2]), range(output.shape[1]))
         result = values.stored(output)
         scored, counted = self._unit(result), 1.0
-        gaps = joined_gaps([values.missing, self._judged.missing], result.shape[1:])
+        gaps = joined_gaps([values.missing, self._gaps], result.shape[1:])
         if self._gt and gaps is not None:
             scored, counted = self._unit(self._gt.planes).where(gaps, scored), 1 - float(gaps.float().mean())
         picture = Picture(_picture(scored, False).pixels, counted)
@@ -97,8 +98,8 @@ class StoredCase(Case):
 
     def _unit(self, planes: Tensor) -> Tensor:
         """All bands at one gain, so that a score is that of the stored values."""
-        levels, missing = self._judged.levels, self._judged.missing
-        span = max(band.white - band.black for band in levels)
+        levels, missing = self._judged.levels, self._gaps
+        span = max(band.span for band in levels)
         unit = to_network(planes, [band._replace(white=band.black + span) for band in levels], clipped=False)
         return unit.masked_fill_(missing, 0) if missing is not None and missing.shape == unit.shape else unit
 
