@@ -1,5 +1,8 @@
 """A stand-in for CUDA's graphs on the CPU."""
 
+from contextlib import nullcontext
+from unittest import mock
+
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -35,5 +38,8 @@ class Tape(TorchDispatchMode):
 def use_tapes(patch=setattr):
     patch(torch.cuda, "CUDAGraph", Tape)
     patch(torch.cuda, "graph", lambda tape, *_, **__: tape)
+    patch(torch.cuda, "stream", nullcontext)
+    for name in ("Stream", "current_stream"):
+        patch(torch.cuda, name, mock.Mock)
     for name in ("graph_pool_handle", "get_sync_debug_mode", "set_sync_debug_mode"):
         patch(torch.cuda, name, lambda *_: 0)

@@ -3,6 +3,7 @@
 import copy
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import basicsr
 import pytest
@@ -20,6 +21,7 @@ from crwkv_sr.models.objective import jittered, saturated, sharpened
 
 STOCK = {key: value for key, value in GAN.items() if key != "model_type"}
 PATCHES = {"datasets__train__gt_size": 24, "datasets__train__batch_size_per_gpu": 2}
+AMPS = (False, "bfloat16", "float16")
 SGD = {"type": "SGD", "lr": 0.1}
 
 pytestmark = pytest.mark.usefixtures("workspace", "small_vgg")
@@ -69,6 +71,20 @@ def test_both_networks_learn_in_bfloat16(changes, side):
     model, start = stepped(side=side, train__amp="bfloat16", **changes), build_model(**changes)
     assert not flat(model.net_g).equal(flat(start.net_g))
     assert not flat(model.net_d).equal(flat(start.net_d))
+
+
+def test_basicsrs_perceptual_loss_and_a_critic_at_two_scales_train_in_either_half_precision(small_vgg, monkeypatch):
+    class TwoScales(Judge):
+        def forward(self, images):
+            return [Judge.forward(self, images), [Judge.forward(self, images[..., ::2, ::2])]]
+
+    monkeypatch.setitem(ARCH_REGISTRY._obj_map, "TwoScales", TwoScales)
+    monkeypatch.setattr("torchvision.models.vgg.vgg16", lambda **_: SimpleNamespace(features=small_vgg))
+    loss = {"type": "PerceptualLoss", "vgg_type": "vgg16", "layer_weights": {"conv2_2": 1}, "style_weight": 1}
+    changes = STOCK | {"network_d": {"type": "TwoScales"}, "train__gan_opt__type": "MultiScaleGANLoss"}
+    logs = [stepped(train__perceptual_opt=loss, train__amp=amp, **changes).log_dict for amp in AMPS]
+    for name in ("l_percep", "l_style", "l_g_gan", "l_d_real", "l_d_fake"):
+        assert [log[name] for log in logs] == pytest.approx([logs[0][name]] * 3, rel=0.1)
 
 
 def test_the_critics_pull_rises_over_its_warm_up():

@@ -5,7 +5,7 @@ import torch
 
 pytest.importorskip("basicsr")
 
-from runs import CRITIC, CRWKV, OMNI, batch, build_model
+from runs import CRITIC, CRWKV, GAN, OMNI, batch, build_model
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
@@ -20,6 +20,7 @@ pytestmark = [
         {"network_g": OMNI, "train__optim_g__type": "Muon"},
         {"network_g": CRWKV, "scale": 1, "train__optim_g__type": "AdamW"},
         {"network_g": OMNI} | CRITIC,
+        {"network_g": OMNI} | GAN | {"model_type": "RestorationModel"},
     ],
 )
 def test_replayed_steps_give_the_weights_of_ordinary_ones(changes, amp):

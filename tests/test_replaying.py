@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from runs import CRITIC, OMNI, assert_identical, batch, build_model
+from runs import CRITIC, GAN, OMNI, assert_identical, batch, build_model
 from tapes import use_tapes
 from torch.utils._pytree import tree_map
 
@@ -64,8 +64,9 @@ def test_replaying_gives_the_weights_and_the_log_of_ordinary_steps(changes):
 
 
 @pytest.mark.usefixtures("small_vgg")
-def test_a_step_with_a_critic_replays_too():
-    changes = CRITIC | {"train__optim_g": MUON, "train__net_d_iters": 2}
+@pytest.mark.parametrize("critic", [CRITIC, GAN | {"model_type": "RestorationModel"}], ids=["ours", "BasicSR's"])
+def test_a_step_with_a_critic_replays_too(critic):
+    changes = critic | {"train__optim_g": MUON, "train__net_d_iters": 2}
     (model, log), (ordinary, expected) = (trained(12, replayed, **changes) for replayed in (True, False))
     assert [len(stage.recordings) for stage in (model.forward_backward, model.clip, model.update)] == [2, 2, 2]
     assert_identical(everything(model), everything(ordinary))

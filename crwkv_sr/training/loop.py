@@ -96,7 +96,7 @@ def _loop(run: Run, board: Board | None, resuming: str) -> None:
                     from_first(None)  # torchrun ends every process once one has left
                     raise SystemExit(128 + signal)
         except BaseException as error:
-            # Only a step that diverged, or was cut short by a second Ctrl-C, has spoilt the weights.
+            # A second Ctrl-C may cut an update short, and weights on the brink of diverging are no place to resume.
             if done > saved and not (stepping and isinstance(error, InputError | KeyboardInterrupt)):
                 traceback.clear_frames(error.__traceback__)  # they hold the failed step's memory
                 model.save(batches.epoch(done), done)
