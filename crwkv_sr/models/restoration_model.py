@@ -90,7 +90,7 @@ class RestorationModel(ScoringModel):
         self.objective = Objective(train, self.net_d, self.device, self.amp_dtype)
         self.setup_optimizers()
         self.setup_schedulers()
-        self.learners = [Learner(optimizer) for optimizer in self.optimizers]  # the generator's first
+        self.learners = [Learner(self.optimizer_g)] + ([] if self.net_d is None else [Learner(self.optimizer_d)])
         self.skip, self.ema_share = (torch.zeros((), device=self.device) for _ in range(2))
 
         if on_gpu if train["compile"] == "auto" else train["compile"]:
