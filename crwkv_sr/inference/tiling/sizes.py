@@ -45,7 +45,7 @@ def room(device: torch.device, share: float = 1) -> float | None:
 
 
 def bytes_per_pixel(net: nn.Module) -> int:
-    """A bound on what a network holds at once on a GPU. In bfloat16, `denoise` was measured at half of it."""
+    """An estimate of what a network holds at once on a GPU: twice what `denoise` takes in bfloat16."""
     for module in net.modules():
         if isinstance(module, CRWKV):
             return 80 * _width(module)
@@ -55,7 +55,7 @@ def bytes_per_pixel(net: nn.Module) -> int:
 
 
 def _width(net: nn.Module) -> int:
-    return len(next(net.get_submodule("stem").parameters()))
+    return max((len(weight) for weight in net.get_submodule("stem").parameters() if weight.dim()), default=64)
 
 
 def pixels_to_a_call(net: nn.Module, room: float) -> int:

@@ -78,7 +78,7 @@ class Tiler:
             with self.computing():
                 y = tiles.result(row, column)
             advanced()
-            return y.to(self.result_dtype or y.dtype)
+            return y.to(self.result_dtype or y.dtype, copy=True)
 
         return lambda row, columns: [result(row, column) for column in columns]
 
