@@ -13,7 +13,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """Yield a hidden `.*.part` file beside `path` that takes its place once written and on disk."""
     part = Path(path).with_name(f".{uuid4().hex}.part")
     try:
-        with part.open("xb") as file:
+        with part.open("x+b") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())

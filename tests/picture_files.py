@@ -22,11 +22,14 @@ ARTIST = "© Zoë 山田".encode()
 ALL = {"jpg": "JPEG", "png": "PNG", "webp": "WEBP", "tif": "TIFF", "bmp": "BMP", "heic": "HEIC", "avif": "AVIF"}
 
 
+def resizer(scale=1):
+    return OmniRWKVSR(upscale=scale, embed_dim=16, depths=(0,), bicubic_base=True, head_scale=0)
+
+
 @pytest.fixture
 def restore(tmp_path):
     def run(source, *flags, scale=1, code=0):
-        net = OmniRWKVSR(upscale=scale, embed_dim=16, depths=(0,), bicubic_base=True, head_scale=0)
-        torch.save(net.state_dict(), tmp_path / "net.pth")
+        torch.save(resizer(scale).state_dict(), tmp_path / "net.pth")
         out = tmp_path / "out"
         shutil.rmtree(out, ignore_errors=True)
         assert main(["restore", str(source), "-o", str(out), "--model", str(tmp_path / "net.pth"), *flags]) == code

@@ -175,10 +175,9 @@ def test_unsupported_files_are_refused_with_the_cause():
         ("holds object", npy(np.empty((4, 4), object))),
         ("of shape .2, 2, 2, 2.", npy(np.zeros((2, 2, 2, 2)))),
         ("CIELAB", tiff(RGBA[..., :3], photometric="cielab")),
-        ("is a GIF file", saved(photo, "GIF")),
         ("this kind of JPEG", bytes(imagecodecs.jpeg8_encode(DEEP[..., 0] >> 4, bitspersample=12))),
         ("several pages", saved(photo, "PNG", save_all=True, append_images=[photo.rotate(90)])),
-        ("several pages", saved(photo, "AVIF", save_all=True, append_images=[photo.rotate(90)], speed=10)),
+        ("animated AVIF", saved(photo, "AVIF", save_all=True, append_images=[photo.rotate(90)], speed=10)),
         ("several pages", tiff(DEEP[..., :2].T, imagej=True, truncate=True)),
         ("several pages", saved(photo, "TIFF", save_all=True, append_images=[photo])),
         ("several pages", saved(photo, "WEBP", save_all=True, append_images=[photo.rotate(90)])),
@@ -239,14 +238,22 @@ WRITERS = {
     **{name: lambda pixels, name=name: tiff(pixels, compression=name) for name in ("lzw", "packbits", "jpeg", "zlib")},
     "HEIC": lambda pixels: heic(pixels, exif=turned(1).tobytes() + bytes(99)),
     "AVIF": lambda pixels: saved(Image.fromarray(pixels), "AVIF", speed=10),
+    "GIF": lambda pixels: saved(Image.fromarray(pixels).quantize(method=2), "GIF"),
+    "JPEG 2000": lambda pixels: bytes(imagecodecs.jpeg2k_encode(pixels, 40)),
+    "JPEG XL": lambda pixels: bytes(imagecodecs.jpegxl_encode(pixels, effort=1)),
+    "npy": npy,
+    "MPF": lambda pixels: saved(
+        Image.fromarray(pixels), "MPO", save_all=True, append_images=[Image.new("L", (8, 8))], comment=b"\xff\xd9"
+    ),
 }
+MARKED = ("lzw", "packbits", "jpeg", "zlib", "GIF", "JPEG 2000", "MPF")  # where zeros for the rest show too
 
 
 @pytest.mark.parametrize("writer", WRITERS)
-def test_half_copied_files_are_told_from_pictures_that_end_in_black(writer):
+def test_a_file_is_refused_wherever_it_shows_that_it_is_cut_short(writer):
     data = WRITERS[writer](PHOTO)
     for length in (len(data) * 51 // 100, len(data) * 3 // 4 + 80):
-        for cut in data[:length], data[:length].ljust(len(data), b"\0"):
+        for cut in [data[:length]] + [data[:length].ljust(len(data), b"\0")] * (writer in MARKED):
             with pytest.raises(InputError, match="x: truncated"):
                 images.decode(cut, "x")
     y, x = np.ogrid[:160, :200]
@@ -254,7 +261,9 @@ def test_half_copied_files_are_told_from_pictures_that_end_in_black(writer):
         assert images.decode(WRITERS[writer](PHOTO * shown[..., None]), "x").shape[0] == 160
 
 
-def test_a_webp_whose_last_bytes_are_rightly_zeros_is_whole():
+def test_a_picture_that_ends_in_zeros_is_whole():
+    data = WRITERS["BMP"](PHOTO)
+    assert not images.decode(data[:50_000].ljust(len(data), b"\0"), "x")[:60].any()
     flat = np.zeros((700, 700, 3), np.uint8)
     flat[:160, :200] = PHOTO
     for data in WRITERS["lossy WebP"](flat), WRITERS["lossless WebP"](flat):
@@ -317,8 +326,7 @@ def test_a_small_page_is_never_dropped_in_silence():
         return images.open_picture(file.getvalue(), "a.tif")
 
     assert [extra.label for extra in opened(1, 4).metadata.extras] == ["a smaller picture in the file"]
-    with pytest.raises(InputError, match="several pages"):
-        opened(4, 1)
+    assert opened(4, 1).header.frames == 2
 
 
 def test_other_tiff_samples_come_out_as_viewers_show_them():

@@ -9,7 +9,10 @@ import subprocess
 import sys
 import threading
 import zlib
+from contextlib import contextmanager
+from html.parser import HTMLParser
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 import numpy as np
 import pytest
@@ -19,8 +22,9 @@ from PIL import Image
 import crwkv_sr
 from crwkv_sr import images
 from crwkv_sr.archs import OmniRWKVSR
+from crwkv_sr.atomic import replacing
 from crwkv_sr.cli import main
-from crwkv_sr.files import batch, task
+from crwkv_sr.files import batch, record, task
 from crwkv_sr.inference import pipeline
 
 
@@ -50,13 +54,13 @@ def contents(folder):
 def test_a_tree_is_mirrored_and_stray_files_are_skipped(capsys):
     photos = ["a.png", "B.JPG", "2024/v1.2 été 山.webp", "2024/deep/d.tiff", "{e}%s.bmp"]
     save(*(f"in/{name}" for name in photos), "single.jpeg")
-    for stray in ("notes.txt", "Thumbs.db", ".DS_Store", "._a.png", "clip.mov", "B.CR2"):
+    for stray in ("notes.txt", "Thumbs.db", ".DS_Store", "._a.png", "voice.wav", "B.CR2"):
         Path("in", stray).write_text("stray")
     assert restore("in/", "single.jpeg", "./single.jpeg", "-o", "new/out") == 0
     assert set(contents("new/out")) == {*photos, "single.jpeg"}
     assert {Image.open(Path("new/out", name)).size for name in photos} == {(24, 20)}
     printed = capsys.readouterr()
-    assert printed.out.startswith(f"6 restored to {Path('new/out')}, 4 skipped (1 .cr2, 1 .db, 1 .mov, 1 .txt)")
+    assert printed.out.startswith(f"6 restored to {Path('new/out')}, 4 skipped (1 .cr2, 1 .db, 1 .txt, 1 .wav)")
     assert "100%" in printed.err and "file 6/6, tile 1/1" in printed.err
 
 
@@ -65,10 +69,8 @@ def test_bad_files_are_named_and_the_rest_go_on(capsys):
     save("in/z.png", *(f"in/{name}" for name in cut), size=(64, 64))
     for name in cut:
         os.truncate(f"in/{name}", os.path.getsize(f"in/{name}") * 3 // 4)
-    for name in ("pages.tif", "animated.png", "animated.webp"):
-        save(f"in/{name}", save_all=True, append_images=[Image.new("RGB", (12, 10))])
     Image.new("LAB", (8, 8)).save("in/lab.tif")
-    for name in ("empty.png", "phone.HEIC", "only-raw.nef"):
+    for name in ("empty.png", "phone.HEIC", "clip.mov", "only-raw.nef"):
         Path("in", name).touch()
     bad = set(contents("in")) - {"z.png"} | {"gone.png", "loop.png"}
     Path("in/loop.png").symlink_to("loop.png")
@@ -92,7 +94,7 @@ def test_too_many_pixels_are_refused_before_decoding(size, flags, message, monke
     data = Path("a.png").read_bytes()
     header = b"IHDR" + struct.pack(">II", *size) + data[24:29]
     Path("a.png").write_bytes(data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:])
-    monkeypatch.delattr(task, "upright")
+    monkeypatch.delattr(task.Task, "decode")
     assert restore("a.png", "-o", "out", *flags) == 1
     assert message in capsys.readouterr().err
 
@@ -101,13 +103,14 @@ def test_an_existing_output_is_replaced_only_on_request(capsys):
     save("in/a.png", "in/b.png", "out/a.png")
     mine = contents("out")["a.png"]
     assert restore("in", "-o", "out") == restore("in", "-o", "out", "--compare") == 1
-    assert set(contents("out")) == {"a.png", "b.png", "b.png.compare.png"} and contents("out")["a.png"] == mine
+    assert set(contents("out")) == {"a.png", "b.png", "b.png.compare.png", "b.png.compare.html"}
+    assert contents("out")["a.png"] == mine
     assert "a.png is already there, but has no record of what made it" in capsys.readouterr().err
     assert restore("in", "-o", "out", "--overwrite") == 0
     assert Image.open("out/a.png").size == (24, 20)
 
 
-@pytest.mark.parametrize("suffix", ["png", "jpg", "webp", "tif", "bmp", "heic", "avif"])
+@pytest.mark.parametrize("suffix", ["png", "jpg", "webp", "tif", "bmp", "heic", "avif", "gif", "npy"])
 def test_a_result_is_done_wherever_it_has_moved_until_it_or_its_input_changes(suffix, capsys):
     def outcome(code):
         assert restore("moved", "-o", "kept", *flags) == code
@@ -198,13 +201,81 @@ def test_an_output_folder_inside_the_input_is_not_read_back(output):
         assert set(contents("in/out")) == {"a.png", "sub/b.png"}
 
 
+@pytest.mark.parametrize("album", ["in/2024", "in/.hidden", "alias/2024", "elsewhere"])
+def test_inside_an_input_only_a_result_is_replaced(album, capsys):
+    save("in/a.png", "in/b.png")
+    Path("alias").symlink_to("in")
+    save(f"{album}/a.png")
+    Path("in/linked").symlink_to("../elsewhere") if album == "elsewhere" else None
+    original = contents(album)["a.png"]
+    for flags in [], ["--overwrite"], ["--overwrite", "--scale", "3"]:
+        assert restore("in", "-o", album, *flags) == 1
+        assert "may be an original" in (printed := capsys.readouterr().err) and "--overwrite" not in printed
+    assert contents(album)["a.png"] == original and Image.open(f"{album}/b.png").width == 36
+
+
+def test_results_in_an_input_folder_are_restored_again_only_when_named(capsys):
+    save("in/a.png")
+    for output in ["in/one", "in/two"] * 2:
+        assert restore("in", "-o", output, "--compare") == 0
+    assert {name.partition(".")[0] for name in contents("in")} == {"a", "one/a", "two/a"}
+    assert restore("in/one", "-o", "out") == 2 and "unless named as files" in capsys.readouterr().err
+    assert restore("in/one/a.png", "-o", "out") == 0 and Image.open("out/a.png").width == 48
+
+
+def test_a_result_of_another_version_is_ours_but_not_done(monkeypatch, capsys):
+    save("in/a.jpg")
+    with monkeypatch.context() as patch:
+        patch.setattr(record, "ALGORITHM", 1)
+        assert restore("in", "-o", "in/out") == 0
+    assert restore("in", "-o", "in/out") == 1 and "by another version" in capsys.readouterr().err
+    assert restore("in", "-o", "in/out", "--overwrite") == restore("in", "-o", "in/out") == 0
+
+
+def test_a_drive_without_inodes_tells_files_apart(monkeypatch):
+    save("in/a.png", "in/b.png", "out/other.png")
+    stat = Path.stat
+    monkeypatch.setattr(Path, "stat", lambda *a, **k: os.stat_result(((found := stat(*a, **k))[0], 0, *found[2:])))
+    assert restore("in", "-o", "out") == restore("in", "-o", "out", "--overwrite") == 0
+    assert restore("in/a.png", "-o", "in", "--overwrite") == restore("in/a.png", "-o", "in/a.png") == 1
+
+
+def test_patterns_and_a_tilde_that_the_shell_left_are_expanded(monkeypatch):
+    save("home/a [1]/b.jpg", "home/a [1]/c.jpg", "home/a [1]/d.png")
+    for name in "HOME", "USERPROFILE":
+        monkeypatch.setenv(name, os.path.abspath("home"))
+    assert restore("~/a [1]/*.jpg", "--output=~/out") == 0
+    crwkv_sr.restore_file("net.pth", "~/a [1]/d.png", "~/out")
+    assert set(contents("home/out")) == {"b.jpg", "c.jpg", "d.png"} and not Path("~").exists()
+
+
+def test_each_model_of_a_chain_has_its_own_strength():
+    save("a.png")
+    assert restore("a.png", "-o", "b.png", "-m", "net.pth", "--strength", "0.25,1") == 0
+    assert restore("a.png", "-o", "b.png", "-m", "net.pth", "--strength", "0.25", "--strength", "1") == 0  # the same
+    expected = crwkv_sr.restore(["net.pth"] * 2, images.read_image("a.png"), strength=[0.25, 1])
+    assert np.array_equal(images.read_image("b.png"), expected)
+
+
+def test_the_page_with_the_slider_takes_names_for_text():
+    name = "<img src=x onerror=y>&\"'#{a}%41.png" if os.name != "nt" else "&'#{a}%41.png"
+    save(name)
+    assert restore(name, "-o", "out", "--compare") == 0
+    parser, pictures, texts = HTMLParser(), [], []
+    parser.handle_starttag = lambda tag, fields: pictures.extend([dict(fields)["src"]] if tag == "img" else [])
+    parser.handle_data = texts.append
+    parser.feed(Path("out", f"{name}.compare.html").read_text("utf-8"))
+    assert [unquote(urlsplit(url).path) for url in pictures] == [f"{name}.compare.png"] * 2
+    assert any(text.startswith(f"{name}: Lanczos") for text in texts)
+
+
 @pytest.mark.parametrize(
     "arguments", [["one/a.png", "two", "one/z.png"], ["one", "--format", "png"], ["three", "one/z.png", "--compare"]]
 )
 def test_two_inputs_never_land_on_one_output(arguments, capsys):
     save("one/a.png", "one/a.jpg", "two/a.png", "one/z.png", "three/a.png", "three/a.png.compare.png")
     assert restore(*arguments, "-o", "out", "--overwrite") == 1
-    assert set(contents("out")) - {"z.png.compare.png"} == {"z.png"}
+    assert set(contents("out")) - {"z.png.compare.png", "z.png.compare.html"} == {"z.png"}
     assert capsys.readouterr().err.count("another input would also be written") == 2
 
 
@@ -215,11 +286,13 @@ def test_names_that_differ_in_case_clash_only_where_the_disk_says_so(monkeypatch
     assert restore("one", "two", "-o", "apart") == 0
     assert set(contents("apart")) == {"A.png", "a.png"}
 
-    def write_ignoring_case(path, content):
-        path.write_bytes(content)
+    @contextmanager
+    def ignoring_case(path):
+        with replacing(path) as file:
+            yield file
         path.with_name(path.name.lower()).hardlink_to(path)
 
-    monkeypatch.setattr(task, "_write", write_ignoring_case)
+    monkeypatch.setattr(task, "replacing", ignoring_case)
     for flags in (["--overwrite"], []):
         assert restore("one", "two", "-o", "out", *flags) == 1
         assert contents("out")["A.png"] == contents("apart")["A.png"]
@@ -336,7 +409,7 @@ class RunsCode:
         (["empty"], "no PNG, JPEG"),
         (["a.png", "-o", "net.pth"], "must be a folder"),
         (["a.png", "-o", "b.png", "--format", "jpg"], "does not go with"),
-        (["a.png", "-o", "b.gif"], "must end in .png"),
+        (["a.png", "-o", "b.jxl"], "must end in .png"),
         (["a.png", "--scale", "0"], "the scale must"),
         (["a.png", "--scale", "nan"], "the scale must"),
         (["a.png", "--scale", "2", "--size", "9x9"], "not both"),

@@ -3,6 +3,7 @@
 import io
 import struct
 
+import imagecodecs
 import numpy as np
 import pillow_heif
 import pytest
@@ -15,7 +16,7 @@ from PIL import Image, ImageCms, ImageOps, IptcImagePlugin, PngImagePlugin
 from PIL.ExifTags import GPS, IFD
 from PIL.ExifTags import Base as Tag
 
-from crwkv_sr.images import open_picture
+from crwkv_sr.images import boxes, open_picture, read_image
 from crwkv_sr.images.encoding import encode
 from crwkv_sr.images.picture import Metadata
 
@@ -41,8 +42,10 @@ def test_metadata_is_kept_within_and_between_formats(restore, tmp_path, source_f
     assert (result.name, image.format) == (f"a.{target_format}", Image.registered_extensions()[result.suffix])
     assert (image.info["icc_profile"], image.info["xmp"]) == (ICC, XMP)
     exif = image.getexif()
-    assert (exif[Tag.Make], exif[Tag.Orientation], exif[Tag.Artist].encode("latin-1")) == ("Acme", 6, ARTIST)
-    expected = {Tag.ISOSpeedRatings: 6400, Tag.ExifImageWidth: 80, Tag.ExifImageHeight: 48, Tag.MakerNote: b"note!"}
+    turn, *size = (1, 48, 80) if target_format == "webp" != source_format else (6, 80, 48)  # browsers turn no WebP
+    assert (exif[Tag.Make], exif[Tag.Orientation], exif[Tag.Artist].encode("latin-1")) == ("Acme", turn, ARTIST)
+    expected = {Tag.ISOSpeedRatings: 6400, Tag.MakerNote: b"note!"}
+    expected[Tag.ExifImageWidth], expected[Tag.ExifImageHeight] = size
     assert exif.get_ifd(IFD.Exif) == expected
     assert exif.get_ifd(IFD.GPSInfo) == {GPS.GPSLatitudeRef: "N"}
     assert shown(result).shape == (80, 48, 3)
@@ -86,7 +89,9 @@ def test_a_png_caption_stays_text_whatever_its_keyword(restore, tmp_path):
 
 def test_a_grey_profile_is_not_put_on_pixels_that_become_rgb(restore, tmp_path, capsys):
     result = restore(made(tmp_path, "png", photo(1)[..., None], icc=GREY_ICC), "--format", "webp")
-    assert "icc_profile" not in Image.open(result).info and "not carried over: ICC" in capsys.readouterr().err
+    assert "icc_profile" not in Image.open(result).info
+    linear = made(tmp_path, "png", photo(1)[..., None], icc=imagecodecs.cms_profile("gray", gamma=1))
+    assert restore(linear, "--format", "webp", code=1) is None and "colour profile" in capsys.readouterr().err
 
 
 @settings(max_examples=150, derandomize=True, deadline=None)
@@ -198,12 +203,13 @@ def test_whatever_is_not_carried_over_is_named(restore, tmp_path, capsys):
     assert Image.open(tmp_path / "out/a.jpg").getexif().get_ifd(IFD.Exif)[Tag.ISOSpeedRatings] == 6400
 
 
-def test_a_colour_space_that_was_stated_without_a_profile_gets_one(restore, tmp_path):
-    def in_srgb(path):
-        image = Image.open(path)
-        profiles = io.BytesIO(image.info["icc_profile"]), io.BytesIO(ICC)
-        return ImageCms.profileToProfile(image, *profiles, outputMode="RGB").getpixel((0, 0))
+def in_srgb(path):
+    image = Image.open(path)
+    profiles = io.BytesIO(image.info["icc_profile"]), io.BytesIO(ICC)
+    return ImageCms.profileToProfile(image, *profiles, outputMode="RGB").getpixel((0, 0))
 
+
+def test_a_colour_space_that_was_stated_without_a_profile_gets_one(restore, tmp_path):
     flat = np.full((16, 16, 3), (200, 100, 50), np.uint8)
     display_p3 = made(tmp_path, "heic", flat, cicp=(12, 13))
     assert in_srgb(restore(display_p3, "--format", "jpg")) == pytest.approx((215, 93, 31), abs=4)
@@ -214,6 +220,70 @@ def test_a_colour_space_that_was_stated_without_a_profile_gets_one(restore, tmp_
     Image.fromarray(flat[..., 1]).save(tmp_path / "a.png", pnginfo=linear)
     for suffix in "tif", "webp":
         assert in_srgb(restore(tmp_path / "a.png", "--format", suffix)) == pytest.approx((168, 168, 168), abs=1)
+
+
+@pytest.mark.parametrize("flags", [["--strip-metadata"], ["--format", "png"], ["--format", "avif"]])
+def test_adobe_rgb_that_only_exif_states_gets_a_profile(restore, tmp_path, flags):
+    exif = Image.Exif()
+    exif[IFD.Exif] = {Tag.ColorSpace: 0xFFFF, IFD.Interop: {1: "R03"}}
+    Image.new("RGB", (16, 16), (200, 100, 50)).save(tmp_path / "a.jpg", exif=exif)
+    assert in_srgb(restore(tmp_path / "a.jpg", *flags)) == pytest.approx((227, 100, 42), abs=3)
+    assert restore(tmp_path / "a.jpg", "--format", "bmp", code=1) is None
+
+
+def test_curves_and_ranges_are_carried_over_or_refused(restore, tmp_path, capsys):
+    def stated(source, suffix):
+        return open_picture(restore(source, "--format", suffix).read_bytes(), "").metadata
+
+    flat, source = np.full((16, 16, 3), 128, np.uint8), tmp_path / "b.avif"
+    source.write_bytes(imagecodecs.avif_encode(flat, 100, primaries=9, transfer=16))
+    assert stated(source, "avif").cicp == (9, 16)
+    source.write_bytes(imagecodecs.avif_encode(flat, 100, primaries=1, transfer=5))  # a gamma of 2.8
+    assert in_srgb(restore(source, "--format", "jpg")) == pytest.approx((106, 106, 106), abs=1)
+    assert stated(made(tmp_path, "png", photo(3, np.uint16), cicp=(9, 16), icc=ICC), "heic").cicp == (9, 16)
+    assert "not carried over: bits beyond 10" in capsys.readouterr().err
+    narrow = made(tmp_path, "png", cicp=(1, 13), narrow=True)
+    assert stated(narrow, "png").narrow and restore(narrow, "--format", "heic", code=1) is None
+    assert restore(made(tmp_path, "png", cicp=(1, 9)), "--format", "tif", code=1) is None  # a logarithmic curve
+
+
+def test_an_avif_is_cropped_as_it_says(restore, tmp_path):
+    data = bytearray(made(tmp_path, "avif", icc=ICC).read_bytes())
+    start = data.index(b"colrprof")  # the profile's box becomes a crop
+    data[start : start + 36] = b"clap" + struct.pack(">8i", 20, 1, 10, 1, 4, 1, -2, 2)
+    (tmp_path / "b.avif").write_bytes(essential(data, b"clap"))
+    assert np.abs(shown(restore(tmp_path / "b.avif", "--format", "png")) - photo()[6:16, 14:34]).mean() < 2
+
+
+def essential(data, name):
+    """Mark the only picture's property of this name as one that a decoder must heed."""
+    start = data.index(b"ipco") + 4
+    index = [found for found, _ in boxes.walk(data[start : data.index(b"ipma") - 4])].index(name) + 1
+    links = data.index(b"ipma") + 15
+    data[data.index(index, links)] |= 128
+    return data
+
+
+def test_a_jpegs_resolution_is_not_its_writers_filler(restore, tmp_path):
+    exif = Image.Exif()
+    for in_exif, in_header in (300, 72), (72, 300):
+        exif.update({Tag.XResolution: in_exif, Tag.YResolution: in_exif, Tag.ResolutionUnit: 2})
+        Image.fromarray(photo()).save(tmp_path / "a.jpg", exif=exif, dpi=(in_header, in_header))
+        assert stated_dpi(restore(tmp_path / "a.jpg", "--format", "tif")) == (300, 300)
+
+
+def test_jpeg_xl_and_jpeg_2000_become_png(restore, tmp_path):
+    for channels in 1, 2, 3, 4:
+        for pixels in photo(channels), photo(channels, np.uint16):
+            (tmp_path / "a.jxl").write_bytes(imagecodecs.jpegxl_encode(pixels, lossless=True, effort=1))
+            (tmp_path / "a.jp2").write_bytes(imagecodecs.jpeg2k_encode(pixels))
+            for source in tmp_path / "a.jxl", tmp_path / "a.jp2":
+                np.testing.assert_array_equal(read_image(source), np.atleast_3d(pixels), strict=True)
+    assert restore(tmp_path / "a.jp2").name == "a.png"
+    camera = made(tmp_path, "jpg", exif=camera_exif(6)[6:], orientation=6, icc=ICC)
+    (tmp_path / "a.jxl").write_bytes(imagecodecs.jpegxl_encode_jpeg(camera.read_bytes()))
+    result = restore(tmp_path / "a.jxl")
+    assert np.array_equal(shown(result), shown(camera)) and Image.open(result).getexif()[Tag.Make] == "Acme"
 
 
 def test_an_hdr_picture_goes_only_to_formats_that_can_say_so(restore, tmp_path, capsys):

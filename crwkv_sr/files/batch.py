@@ -18,7 +18,7 @@ import torch
 from tqdm import tqdm
 
 from crwkv_sr.errors import InputError, out_of_memory
-from crwkv_sr.files.planning import Job, Plan, folded
+from crwkv_sr.files.planning import Job, Plan, folded, identity
 from crwkv_sr.files.task import Output, Task
 from crwkv_sr.inference import pipeline
 from crwkv_sr.inference.recipe import Recipe
@@ -103,13 +103,15 @@ class _Batch:
         for job in jobs:
             with self._reporting(job):
                 twins = self._settled[folded(job.target)] if job.target.exists() else []
-                if any(job.target.samefile(twin) for twin in twins):
+                if identity(job.target) in map(identity, twins):
                     raise InputError(f"on this disk {job.target} is also the output of another input; rename one")
                 task = Task(job, self._recipe, self._output)
                 if task.is_done():
                     twins.append(job.target)
                     self.tally.done += 1
                     self._bar.update(self._passed() - self._bar.n)
+                elif task.header.frames:  # it goes by itself, when its turn comes
+                    lot[task], pixels = task.decode, _LOT_PIXELS
                 else:
                     lot[task] = self._pool.submit(task.decode).result if task.input_bytes < _HELD_BYTES else task.decode
                     pixels += math.prod(task.size)
@@ -119,17 +121,22 @@ class _Batch:
         yield lot
 
     def _run_lot(self, lot: _Lot) -> None:
-        by_size = defaultdict(list)
+        by_size: dict[object, list[Task]] = defaultdict(list)
         for task, decoded in lot.items():
             with self._reporting(task.job):
-                decoded()
-                by_size[task.size].append(task)
+                if task.header.frames:
+                    by_size[task].append(task)
+                else:
+                    decoded()
+                    by_size[task.size, task.judgement].append(task)
         for tasks in by_size.values():
             self._run(tasks)
 
     def _run(self, tasks: list[Task]) -> None:
         """Pictures of one size. If they fail together, each is tried alone."""
         try:
+            if tasks[0].header.frames:
+                return self._stream(tasks[0])
             results = self._restored(tasks)
         except Exception as error:
             is_fatal = isinstance(error, torch.AcceleratorError) and not out_of_memory(error)
@@ -157,10 +164,25 @@ class _Batch:
             self._bar.set_description_str(f"{place}: {tasks[index].job.source.name}", refresh=False)
             self._bar.update(passed + done / tiles - self._bar.n)
 
-        return pipeline.run_together(tasks[0].steps, [task.pixels for task in tasks], show)
+        return pipeline.run_together(
+            tasks[0].steps, [task.pixels for task in tasks], show, judgement=tasks[0].judgement
+        )
+
+    def _stream(self, task: Task) -> None:
+        passed, frames = self._passed(), task.header.frames
+
+        def show(done: int, total: int) -> None:
+            place = f"file {passed + 1}/{self._bar.total}, frame {math.ceil(done * frames / total)}/{frames}"
+            self._bar.set_description_str(f"{place}: {task.job.source.name}", refresh=False)
+            self._bar.update(passed + done / total - self._bar.n)
+
+        self._writes.append((task.job, self._pool.submit(self._name, task, task.stream(show)), 0))
 
     def _write(self, task: Task, result: np.ndarray) -> None:
-        if lost := task.write(result):
+        self._name(task, task.write(result))
+
+    def _name(self, task: Task, lost: list[str]) -> None:
+        if lost:
             self._bar.write(f"{task.job.source}: restored, but not carried over: {'; '.join(lost)}", sys.stderr)
 
     def _collect(self, limit: int) -> None:

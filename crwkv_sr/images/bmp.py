@@ -7,8 +7,8 @@ import numpy as np
 from PIL.BmpImagePlugin import BmpImageFile
 
 from crwkv_sr.errors import InputError
-from crwkv_sr.images import damage, pillow
-from crwkv_sr.images.picture import Metadata, Picture
+from crwkv_sr.images import pillow
+from crwkv_sr.images.picture import Extra, Metadata, Picture
 
 _PLAIN, _RLE8, _RLE4, _BIT_FIELDS, _JPEG, _PNG, _ALPHA_BIT_FIELDS = range(7)
 _INCH = 0.0254
@@ -32,11 +32,9 @@ def read(data: bytes) -> Picture:
         icc = data[14 + offset : 14 + offset + size]
 
     def load() -> np.ndarray:
-        if compression in (_RLE8, _RLE4):
-            if damage.trailing_zeros(data) >= 32:
-                raise OSError(damage.HALF_COPIED)
-        elif bits >= 8:
-            damage.check_rows(data, start, (width * bits + 31) // 32 * 4, width * bits // 8)
+        stated = int.from_bytes(data[34:38], "little") if compression in (_RLE8, _RLE4) else 0
+        if stated and b"\0\1" not in data[start : start + stated][-4:]:  # the end mark of run lengths
+            raise OSError("its end is missing")
         if image:
             return pillow.to_array(image)
         # imagecodecs takes a mask for alpha only from the longer headers.
@@ -46,14 +44,11 @@ def read(data: bytes) -> Picture:
         return imagecodecs.bmp_decode(struct.pack("<2sI4xI", b"BM", 122 + len(body), 122) + fields + masks + body)
 
     dpi = (density[0] * _INCH, density[1] * _INCH)
-    return Picture.of("BMP", (abs(height), width, channels), 8, Metadata(dpi=dpi, icc=icc), load)
+    lost = [Extra("bits beyond 8")] * (not image and int.from_bytes(data[54:58]).bit_count() > 8)
+    return Picture.of("BMP", (abs(height), width, channels), 8, Metadata(dpi=dpi, icc=icc, extras=tuple(lost)), load)
 
 
 def write(pixels: np.ndarray, meta: Metadata, quality: None) -> bytes:
     channels = ([0], [0, 0, 0, 1], [0, 1, 2], [0, 1, 2, 3])[pixels.shape[2] - 1]
     data = imagecodecs.bmp_encode(np.ascontiguousarray(pixels[..., channels if len(channels) > 1 else 0]))
     return b"".join([data[:38], struct.pack("<2i", *(round(dots / _INCH) for dots in meta.dpi or (0, 0))), data[46:]])
-
-
-def append(data: bytes, note: bytes) -> bytes:
-    return b"BM" + struct.pack("<I", len(data) + len(note)) + data[6:] + note

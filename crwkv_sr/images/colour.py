@@ -1,23 +1,28 @@
 """Colour spaces. A profile is passed on and not applied, but for CMYK, which the networks do not know."""
 
-import io
+from dataclasses import replace
 
 import numpy as np
 
 from crwkv_sr.errors import InputError
+from crwkv_sr.images import exif
 from crwkv_sr.images.picture import Extra, Metadata
 from crwkv_sr.images.pixels import peak
 
 CMYK = Extra("CMYK (the result is RGB)")
 
 # The x and y of white, red, green and blue, by the numbers of ITU-T H.273.
-_PRIMARIES = {
+PRIMARIES = {
     1: (0.3127, 0.329, 0.64, 0.33, 0.3, 0.6, 0.15, 0.06),  # sRGB
+    2: (0.3127, 0.329, 0.64, 0.33, 0.3, 0.6, 0.15, 0.06),  # not stated
+    5: (0.3127, 0.329, 0.64, 0.33, 0.29, 0.6, 0.15, 0.06),  # PAL
+    6: (0.3127, 0.329, 0.63, 0.34, 0.31, 0.595, 0.155, 0.07),  # NTSC
     9: (0.3127, 0.329, 0.708, 0.292, 0.17, 0.797, 0.131, 0.046),  # BT.2020
     11: (0.314, 0.351, 0.68, 0.32, 0.265, 0.69, 0.15, 0.06),  # DCI-P3
     12: (0.3127, 0.329, 0.68, 0.32, 0.265, 0.69, 0.15, 0.06),  # Display P3
 }
-_LINEAR, _PQ, _HLG = 8, 16, 18
+_GAMMAS = {4: 1 / 2.2, 5: 1 / 2.8, 8: 1} | dict.fromkeys((1, 2, 6, 13, 14, 15))  # viewers show the latter as sRGB's
+_PQ, _HLG = 16, 18
 _RELATIVE_COLORIMETRIC, _BLACK_POINT_COMPENSATION = 1, 0x2000  # as Photoshop and browsers convert
 
 
@@ -25,15 +30,24 @@ def is_hdr(meta: Metadata) -> bool:
     return meta.cicp is not None and meta.cicp[1] in (_PQ, _HLG)
 
 
-def profile_for_cicp(primaries: int, transfer: int, grey: bool) -> bytes | None:
-    """An ICC profile that shows colours as these code points do, or None if viewers do so unasked."""
-    return profile_for_gamma(_PRIMARIES.get(primaries), 1 if transfer == _LINEAR else None, grey)
+def as_exif_states(meta: Metadata) -> Metadata:
+    """Cameras state Adobe RGB in EXIF alone, which a result may lack, and which few formats' viewers heed."""
+    if meta.icc or meta.cicp or not exif.says_adobe_rgb(meta.exif):
+        return meta
+    import imagecodecs
+
+    return replace(meta, icc=imagecodecs.cms_profile("adobergb"))
 
 
-def profile_for_gamma(chromaticity: tuple[float, ...] | None, gamma: float | None, grey: bool) -> bytes | None:
-    """The same for a PNG's cHRM and gAMA."""
+def profile_for(meta: Metadata, grey: bool) -> bytes | None:
+    """An ICC profile for the code points, or for a PNG's cHRM and gAMA. None if viewers show it so unasked."""
+    chromaticity, gamma = meta.chromaticity, meta.gamma
+    if meta.cicp:
+        if meta.cicp[0] not in PRIMARIES or meta.cicp[1] not in _GAMMAS:
+            raise InputError("this format cannot state its colour space; use --format png")
+        chromaticity, gamma = PRIMARIES[meta.cicp[0]], _GAMMAS[meta.cicp[1]]
     exponent = 1 / gamma if gamma and abs(gamma - 1 / 2.2) >= 0.01 else None
-    if not exponent and (grey or np.allclose(chromaticity or _PRIMARIES[1], _PRIMARIES[1], atol=0.005)):
+    if not exponent and (grey or np.allclose(chromaticity or PRIMARIES[1], PRIMARIES[1], atol=0.005)):
         return None
     return make_profile(chromaticity, exponent, grey)
 
@@ -44,7 +58,7 @@ def make_profile(chromaticity: tuple[float, ...] | None, exponent: float | None,
 
     if grey:
         return imagecodecs.cms_profile("gray", gamma=exponent)
-    white, *corners = ([x, y, 1] for x, y in np.reshape(chromaticity or _PRIMARIES[1], (4, 2)))
+    white, *corners = ([x, y, 1] for x, y in np.reshape(chromaticity or PRIMARIES[1], (4, 2)))
     v = np.linspace(0, 1, 1024)
     curve = v**exponent if exponent else np.where(v <= 0.04045, v / 12.92, ((v + 0.055) / 1.055) ** 2.4)
     table = np.round(curve * 65535).astype(np.uint16)
@@ -58,12 +72,17 @@ def is_grey(icc: bytes) -> bool:
 
 
 def is_srgb(icc: bytes) -> bool:
-    from PIL import ImageCms
+    """Whether a picture looks much the same without this profile. Viewers ignore one that is damaged."""
+    import imagecodecs
 
+    stored = np.uint8([[[40] * 3, [128] * 3, [200] * 3, [180, 70, 70], [110, 180, 90], [70, 70, 180]]])
+    stored = stored[:, :3] if is_grey(icc) else stored
+    colours = np.ascontiguousarray(stored[..., 0]) if is_grey(icc) else stored
     try:
-        return "srgb" in ImageCms.getProfileDescription(io.BytesIO(icc)).lower()
-    except ImageCms.PyCMSError:
-        return False
+        shown = imagecodecs.cms_transform(colours, icc, imagecodecs.cms_profile("srgb"), outcolorspace="rgb")
+    except imagecodecs.CmsError:
+        return True
+    return bool(np.abs(shown - stored.astype(int)).max() <= 6)
 
 
 def cmyk_to_rgb(pixels: np.ndarray, icc: bytes | None) -> np.ndarray:

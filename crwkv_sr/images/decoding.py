@@ -9,35 +9,27 @@ from dataclasses import replace
 import numpy as np
 
 from crwkv_sr.errors import InputError, out_of_memory
-from crwkv_sr.images import formats
-from crwkv_sr.images.folders import read_bytes
-from crwkv_sr.images.picture import Header, Picture
+from crwkv_sr.images import colour, formats
+from crwkv_sr.images.folders import Source, read_bytes
+from crwkv_sr.images.picture import Frame, Header, Picture
 from crwkv_sr.images.pixels import orient, with_depth
 
 MAX_PIXELS = 500_000_000
-
-_OTHER_FORMATS = {
-    b"GIF8": "GIF",
-    b"\xff\x0a": "JPEG XL",
-    b"\0\0\0\x0cJXL": "JPEG XL",
-    b"8BPS": "Photoshop",
-    b"%PDF": "PDF",
-}
 
 # Left without a handler, the libraries would print remarks on odd files that they read all the same.
 for _library in ("tifffile", "imagecodecs"):
     logging.getLogger(_library).addHandler(logging.NullHandler())
 
 
-def open_picture(data: bytes, name: str) -> Picture:
+def open_picture(source: Source, name: str) -> Picture:
     """Open an encoded image, or refuse it. `name` is for messages. Damage within the pixels shows only in `load`."""
+    kind = formats.by_content(source if isinstance(source, bytes) else read_bytes(source, 1024))
+    if not isinstance(source, bytes) and kind not in (None, "TIFF") and not formats.is_video(kind):
+        source = read_bytes(source)
     with _naming(name):
-        kind = formats.by_content(data)
-        if other := next((label for magic, label in _OTHER_FORMATS.items() if data.startswith(magic)), None):
-            raise InputError(f"is a {other} file, which is not supported; convert it to PNG, JPEG or TIFF")
         if kind is None:
-            raise InputError(f"damaged, or not a {formats.IN_WORDS} image")
-        picture = formats.codec(kind).read(data)
+            raise InputError(f"damaged, or not a video or a {formats.IN_WORDS} image")
+        picture = formats.codec(kind).read(source)
         header = picture.header
         if min(header.width, header.height, header.channels) < 1:
             raise OSError("it has no pixels")
@@ -45,15 +37,17 @@ def open_picture(data: bytes, name: str) -> Picture:
             size = f"{header.width} x {header.height}" + f" x {header.channels}" * (header.channels > 4)
             raise InputError(f"{size} pixels is over the limit of {MAX_PIXELS // 10**6} megapixels")
 
-    def load() -> np.ndarray:
+    def frames() -> Iterator[Frame]:
         with _naming(name, header):
-            return picture.load()
+            yield from ((pixels, colour.as_exif_states(meta)) for pixels, meta in picture.frames())
 
-    return replace(picture, load=load)
+    return Picture(header, colour.as_exif_states(picture.metadata), frames, name)
 
 
 def upright(picture: Picture) -> np.ndarray:
     """Return the upright pixels, with the values that the file stores."""
+    if picture.header.frames > 1:
+        raise InputError(f"{picture.name}: has several pages or frames; save each as an image of its own")
     return orient(picture.load(), picture.metadata.orientation)
 
 
@@ -90,7 +84,7 @@ def probe(data: bytes, name: str) -> Header:
 def verify(data: bytes, name: str) -> None:
     """Refuse a damaged image at the least cost: a PNG by its checksums, any other by decoding it."""
     if probe(data, name).format != "PNG":
-        open_picture(data, name).load()
+        upright(open_picture(data, name))
         return
     with _naming(name):
         formats.codec("PNG").verify(data)
@@ -114,7 +108,7 @@ def _naming(name: str, header: Header | None = None) -> Iterator[None]:
     except Exception as error:  # between them, the libraries report damage as almost any type
         if out_of_memory(error) or (header and not _has_room_for(header)):
             raise MemoryError(f"{name}: not enough memory to decode it") from None
-        raise InputError(f"{name}: truncated or damaged image ({' '.join(str(error).split())})") from None
+        raise InputError(f"{name}: truncated or damaged file ({' '.join(str(error).split())})") from None
 
 
 def _has_room_for(header: Header) -> bool:

@@ -1,6 +1,9 @@
 """From upright pixels and metadata to the bytes of a file: what each format keeps, and what it cannot."""
 
+import io
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from typing import BinaryIO
 
 import numpy as np
 from PIL import Image
@@ -8,17 +11,34 @@ from PIL import Image
 from crwkv_sr.errors import InputError
 from crwkv_sr.images import colour, exif, jpeg, pillow, xmp
 from crwkv_sr.images.decoding import check_unit_range
-from crwkv_sr.images.formats import FORMATS, codec
-from crwkv_sr.images.picture import Extra, Metadata
+from crwkv_sr.images.formats import FORMATS, codec, is_video
+from crwkv_sr.images.picture import Extra, Frame, Header, Metadata
 from crwkv_sr.images.pixels import as_stored, peak, with_depth
 
-_LABELS = {"exif": "EXIF", "xmp": "XMP", "iptc": "IPTC", "icc": "ICC profile", "dpi": "resolution"}
+_LABELS = {"exif": "EXIF", "xmp": "XMP", "iptc": "IPTC", "dpi": "resolution"}
 
 
-def check_fits(kind: str, height: int, width: int, pixel_bytes: int) -> None:
-    """Refuse a size that the format cannot hold."""
+def format_for(source: Header, size: tuple[int, int], asked: str | None) -> str:
+    """The format of a result of this size, which is refused if the format cannot hold it."""
+    kind, (height, width) = asked or FORMATS[source.format].becomes or source.format, size
+    sort, pixel_bytes = FORMATS[source.format].frames, source.channels * source.bits // 8
+    if sort != FORMATS[kind].frames and (source.frames > 1 or is_video(kind)):
+        fitting = [
+            entry.suffixes.split()[0] for entry in FORMATS.values() if entry.frames == sort and not entry.becomes
+        ]
+        what = f"its {source.frames} frames; use {' or '.join(fitting)}" if source.frames > 1 else "a still picture"
+        raise InputError(f"{kind} cannot hold {what}")
     if max(height, width) > FORMATS[kind].max_side or height * width * pixel_bytes > FORMATS[kind].max_bytes:
-        raise InputError(f"a result of {width} x {height} pixels is too large for {kind}; use --format png")
+        raise InputError(
+            f"a result of {width} x {height} pixels is too large for {kind}"
+            + "; use --format png" * (not is_video(kind))
+        )
+    return kind
+
+
+def check_quality(quality: int | None) -> None:
+    if quality is not None and not 1 <= quality <= 100:
+        raise InputError(f"the quality must be from 1 to 100, not {quality}")
 
 
 def check_holds(kind: str, pixels: np.ndarray, meta: Metadata) -> None:
@@ -31,6 +51,9 @@ def check_holds(kind: str, pixels: np.ndarray, meta: Metadata) -> None:
         raise InputError("JPEG cannot hold its transparency; choose another --format")
     if colour.is_hdr(meta) and not FORMATS[kind].hdr:
         raise InputError(f"is an HDR picture, which would look washed out as {kind}; use --format heic, avif or png")
+    if meta.narrow and kind != "PNG":
+        raise InputError(f"has video's narrow range, and would look flat as {kind}; use --format png")
+    _fitted(meta, kind, pixels)
     if pixels.dtype.kind == "f" and not takes_any:
         check_unit_range(pixels)
 
@@ -39,11 +62,13 @@ def stripped(meta: Metadata) -> Metadata:
     """Only what is needed to show and print the picture as before. Its pixels will be stored upright."""
     extras = tuple(extra for extra in meta.extras if extra.colour or extra.format is None)  # the latter to be named
     extras += tuple(map(Extra, xmp.attachments(meta.xmp or b"")))
-    return replace(turned_upright(meta), exif=None, xmp=None, iptc=None, extras=extras)
+    meta = replace(meta, dpi=_resolution(meta)) if meta.contents("video") else turned_upright(meta)
+    return replace(meta, exif=None, xmp=None, iptc=None, extras=extras)
 
 
 def quality_for(kind: str, meta: Metadata, asked: int | None) -> int | None:
     """None for lossless. Unless asked, a WebP is lossy only if its source was."""
+    check_quality(asked)
     default = FORMATS[kind].quality
     if default is None or (kind == "WEBP" and not meta.lossy and asked is None):
         return None
@@ -51,7 +76,36 @@ def quality_for(kind: str, meta: Metadata, asked: int | None) -> int | None:
 
 
 def encode(pixels: np.ndarray, kind: str, meta: Metadata, quality: int | None = None) -> tuple[bytes, list[str]]:
-    """The file, stored the way round that `meta.orientation` says, and the names of all that it could not take."""
+    """The file of an upright picture, and the names of all that it could not take."""
+    header = Header(kind, *pixels.shape, 8 * pixels.itemsize, alpha=pixels.shape[2] % 2 == 0)  # type: ignore[call-arg]
+    lost = write(file := io.BytesIO(), [(pixels, meta)], kind, header, quality_for(kind, meta, quality))
+    return file.getvalue(), lost
+
+
+def write(
+    file: BinaryIO, frames: Iterable[Frame], kind: str, source: Header, quality: int | None, strip: bool = False
+) -> list[str]:
+    """Write the upright frames that were made of `source` as they come, and return the names of what is left out."""
+    lost: dict[str, None] = {}
+
+    def stored() -> Iterator[Frame]:
+        for pixels, meta in frames:
+            pixels, meta, names = _stored(pixels, kind, stripped(meta) if strip else meta)
+            lost.update(dict.fromkeys(names))
+            yield pixels, meta
+
+    try:
+        if kind == "GIF" or is_video(kind) or source.frames > 1 or (source.frames and kind == source.format):
+            lost |= dict.fromkeys(codec(kind).write_frames(file, stored(), kind, source, quality) or ())
+        else:
+            file.writelines(codec(kind).write(*frame, quality) for frame in stored())
+    except ValueError as error:
+        raise error if isinstance(error, InputError) else InputError(f"cannot be written as {kind}: {error}") from None
+    return [label for label in lost if label]
+
+
+def _stored(pixels: np.ndarray, kind: str, meta: Metadata) -> tuple[np.ndarray, Metadata, list[str]]:
+    """Pixels and metadata as this format holds them, and the names of the rest."""
     check_holds(kind, pixels, meta)
     lost = [extra.label for extra in meta.extras if extra.format != kind] + xmp.attachments(meta.xmp or b"")
     lost += ["the no-data value"] * (meta.nodata is not None and kind != "TIFF")
@@ -61,20 +115,30 @@ def encode(pixels: np.ndarray, kind: str, meta: Metadata, quality: int | None = 
     if bits < 8 * pixels.itemsize:
         lost.append("floating point" if pixels.dtype.kind == "f" else "bits beyond 8")
         pixels = with_depth(pixels, bits)
+    if kind in ("HEIC", "AVIF") and bits > 8 and meta.bits not in (10, 12):
+        lost += ["bits beyond 10"] * (meta.bits > 10)
+        meta = replace(meta, bits=10)
     if kind == "JPEG" and pixels.shape[2] % 2 == 0:
         pixels = pixels[..., :-1]
-    meta = turned_upright(meta) if kind in ("BMP", "AVIF", "NPY") else replace(meta, dpi=_resolution(meta))
+    # Browsers ignore the orientation of a WebP, so only one that had it keeps it.
+    upright = kind in ("BMP", "AVIF", "GIF", "NPY") or (kind == "WEBP" and not meta.contents("WEBP"))
+    meta = turned_upright(meta) if upright else replace(meta, dpi=_resolution(meta))
     pixels = as_stored(pixels, meta.orientation)
     meta, cut = _fitted(meta, kind, pixels)
-    try:
-        data = codec(kind).write(pixels, meta, quality_for(kind, meta, quality))
-    except (ValueError, OSError, RuntimeError) as error:
-        raise InputError(f"cannot be written as {kind}: {' '.join(str(error).split())}") from None
-    return data, [label for label in dict.fromkeys(lost + cut) if label]
+    return pixels, meta, lost + cut
 
 
 def as_pillow(pixels: np.ndarray, meta: Metadata) -> Image.Image:
     """A PIL image with its metadata in `info`. Pillow has more than 8 bits only for grey without alpha."""
+    if (
+        colour.is_hdr(meta)
+        or meta.narrow
+        or (pixels.shape[2] > 1 and pixels.dtype.kind == "i")
+        or (meta.bands and pixels.shape[2] not in (1, 3))
+    ):
+        raise InputError("a PIL image cannot hold HDR, a narrow range or such bands; use restore_file, or give bytes")
+    if pixels.shape[2] > 1 and pixels.dtype.kind == "f":
+        check_unit_range(pixels)
     image = pillow.from_array(pixels if pixels.shape[2] == 1 else with_depth(pixels, 8))
     meta = _described(_with_profile(meta, pixels.shape[2] <= 2), "PNG", *pixels.shape[:2])
     info = {"exif": meta.exif and exif.PREFIX + meta.exif, "xmp": meta.xmp, "icc_profile": meta.icc, "dpi": meta.dpi}
@@ -85,17 +149,23 @@ def as_pillow(pixels: np.ndarray, meta: Metadata) -> Image.Image:
 def _fitted(meta: Metadata, kind: str, pixels: np.ndarray) -> tuple[Metadata, list[str]]:
     """The metadata that this format can hold for these stored pixels, and the names of the rest."""
     height, width, channels = pixels.shape
-    deep_avif = kind == "AVIF" and pixels.itemsize > 1
+    if is_video(kind):
+        return meta, []
+    coded_avif = kind == "AVIF" and (pixels.itemsize > 1 or colour.is_hdr(meta))
     grey_as_rgb = (kind == "WEBP" and channels <= 2) or (kind == "AVIF" and channels == 2)
-    if not (kind == "PNG" or (meta.cicp and (kind == "HEIC" or deep_avif))):  # those state colour as the source did
-        meta = _with_profile(meta, channels <= 2 and not grey_as_rgb)
+    if colour.is_hdr(meta) and kind != "PNG":
+        meta = replace(meta, icc=None)  # a stand-in for viewers without HDR, which here would prevail
+    elif not ((meta.cicp or meta.contents("PNG")) if kind == "PNG" else (meta.cicp and (kind == "HEIC" or coded_avif))):
+        meta = _with_profile(meta, channels <= 2 and not grey_as_rgb)  # the others state colour as the source did
     cannot = [] if kind in ("JPEG", "TIFF", "HEIC") else ["iptc"]
-    if kind in ("BMP", "NPY") or deep_avif:
-        cannot += ["exif", "xmp", "icc"] + ["dpi"] * (kind != "BMP")
+    if is_bare := kind in ("BMP", "GIF", "NPY") or coded_avif:
+        cannot += ["exif", "xmp"] + ["dpi"] * (kind != "BMP")
     else:
         meta = _described(meta, kind, height, width)
-    if grey_as_rgb and meta.icc and colour.is_grey(meta.icc):
-        cannot.append("icc")
+    if meta.icc and (is_bare or (grey_as_rgb and colour.is_grey(meta.icc))):
+        if not colour.is_srgb(meta.icc):
+            raise InputError(f"would look different as {kind}, which cannot hold its colour profile; use --format png")
+        meta = replace(meta, icc=None)
     lost = [_LABELS[field] for field in cannot if _says_something(meta, field)]
     meta = replace(meta, **dict.fromkeys(cannot))  # type: ignore[arg-type]
     return _within_segments(meta, lost) if kind == "JPEG" else (meta, lost)
@@ -118,11 +188,7 @@ def turned_upright(meta: Metadata) -> Metadata:
 
 def _with_profile(meta: Metadata, grey: bool) -> Metadata:
     """Say in an ICC profile what the source said by code points, or by a PNG's gamma and primaries."""
-    if meta.icc:
-        return meta
-    if meta.cicp:
-        return replace(meta, icc=colour.profile_for_cicp(*meta.cicp, grey))
-    return replace(meta, icc=colour.profile_for_gamma(meta.chromaticity, meta.gamma, grey))
+    return meta if meta.icc else replace(meta, icc=colour.profile_for(meta, grey))
 
 
 def _described(meta: Metadata, kind: str, height: int, width: int) -> Metadata:
@@ -145,6 +211,4 @@ def _within_segments(meta: Metadata, lost: list[str]) -> tuple[Metadata, list[st
 
 
 def _says_something(meta: Metadata, field: str) -> bool:
-    if field == "icc":
-        return bool(meta.icc and not colour.is_srgb(meta.icc))
     return exif.says_something(meta.exif) if field == "exif" else bool(getattr(meta, field))

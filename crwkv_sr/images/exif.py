@@ -88,6 +88,13 @@ def says_something(block: bytes | None) -> bool:
     return bool(read_directory(block or b"").keys() - {Tag.Orientation, *RESOLUTION})
 
 
+def says_adobe_rgb(block: bytes | None) -> bool:
+    fields = read_directory(block := block or b"")
+    for tag in IFD.Exif, IFD.Interop:
+        fields = read_directory(block, integer(block, fields[tag])) if tag in fields else {}
+    return Tag.InteropIndex in fields and fields[Tag.InteropIndex].value.startswith(b"R03")
+
+
 def orientation(block: bytes | None) -> int:
     """1..8. Viewers, too, show a picture with broken EXIF as it is stored."""
     field = read_directory(block or b"").get(Tag.Orientation)

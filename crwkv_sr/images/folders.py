@@ -1,10 +1,15 @@
 """Finding and reading files."""
 
+import io
+import mmap
 import os
 from pathlib import Path
+from typing import Any, BinaryIO
 
 from crwkv_sr.errors import InputError
 from crwkv_sr.images.formats import SUFFIXES
+
+Source = bytes | Path  # a file's content, or a file that may be too long to hold
 
 _STRAY_FOLDERS = frozenset({"__MACOSX", "@eaDir", "$RECYCLE.BIN"})
 
@@ -35,9 +40,20 @@ def find_images(folder: str | os.PathLike[str]) -> list[Path]:
     return [path for path in find_files(folder) if path.suffix.lower() in SUFFIXES]
 
 
-def read_bytes(path: str | os.PathLike[str]) -> bytes:
-    """Return a file's content, or raise an InputError that names it."""
+def read_bytes(path: str | os.PathLike[str], count: int = -1) -> bytes:
+    """Return a file's content, or the first `count` bytes of it, or raise an InputError that names it."""
     try:
-        return Path(path).read_bytes()
+        with open(path, "rb") as file:
+            return file.read(count)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
+
+
+def opened(source: Source) -> BinaryIO:
+    return source.open("rb") if isinstance(source, Path) else io.BytesIO(source)
+
+
+def mapped(source: Source) -> Any:
+    """The content, of which only those parts are read that are looked at."""
+    with opened(source) as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if isinstance(source, Path) else source

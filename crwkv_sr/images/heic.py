@@ -6,32 +6,28 @@ import math
 import numpy as np
 import pillow_heif
 
-from crwkv_sr.images import exif, heif
-from crwkv_sr.images.heif import append
+from crwkv_sr.images import boxes, exif
 from crwkv_sr.images.picture import Extra, Metadata, Picture
 from crwkv_sr.images.pixels import unpremultiply, with_depth
-
-__all__ = ["append", "read", "write"]
 
 _HDR_KEYS = ("content_light_level", "mastering_display_colour_volume", "ambient_viewing_environment")
 _MAX_TILES = 900  # libheif refuses to read a file of over 1,000 items
 
 
 def read(data: bytes) -> Picture:
-    file = heif.describe(data)
+    found, file = boxes.properties(data), pillow_heif.open_heif(data, convert_hdr_to_8bit=False, hdr_to_16bit=False)
     info, (width, height), channels = file.info, file.size, len(file.mode.partition(";")[0])
     extras = [Extra("gain map" if "gainmap" in name else "mattes") for name in info["aux"]]
-    extras += [Extra("depth map")] * bool(info["depth_images"]) + [Extra("further pictures in the file")] * (
-        len(file) > 1
-    )
+    extras += [Extra("depth map")] * bool(info["depth_images"])
+    extras += [Extra("further pictures in the file")] * (len(file) > 1)
     extras += [Extra("", "HEIC", (key, info[key]), colour=True) for key in _HDR_KEYS if key in info]
     meta = Metadata(  # the decoder turns the picture as the container says, whatever EXIF does
         exif=exif.block_of(info["exif"]),
         xmp=info.get("xmp"),
         iptc=next((item["data"] for item in info["metadata"] if item["type"] == "iptc"), None),
         icc=info.get("icc_profile") or None,
-        cicp=heif.cicp(info),
-        bits=12 if info["bit_depth"] > 10 else 10,
+        cicp=boxes.cicp(found),
+        bits=info["bit_depth"],
         lossy=True,
         extras=tuple(extras),
     )

@@ -1,5 +1,6 @@
 """JPEG, through Pillow. Of a phone's file, which holds further pictures, the first is the photo."""
 
+import re
 import struct
 from collections.abc import Iterator
 from typing import Any
@@ -14,6 +15,8 @@ from crwkv_sr.images.picture import PHOTOSHOP, Extra, Metadata, Picture
 MAX_SEGMENT = 65_500  # of EXIF, XMP or IPTC, after the segment's own header
 
 _APP13, _COMMENT = 0xFFED, 0xFFFE
+_MARKER = re.compile(rb"\xff[\xc0-\xcf\xda-\xfe]")
+_FILLERS = ((1, 1), (72, 72), (96, 96))  # resolutions that writers state for want of one
 _IPTC = 0x0404  # its number among Photoshop's resources
 _IPTC_DIGEST = 0x0425
 _PICTURES = 0xB002  # the list of them, among the tags of a multi-picture file
@@ -34,16 +37,17 @@ def read(data: bytes) -> Picture:
         if "cannot handle" in str(error):
             raise InputError(f"this kind of JPEG is not supported ({error}); save it as PNG or TIFF") from None
         raise
-    if data.rfind(b"\xff\xd9", image.fp.tell()) < 0:  # Pillow would decode a half-copied file's zeros as pixels
+    if data.find(b"\xff\xd9", _first_scan(data)) < 0:  # Pillow would decode a half-copied file's zeros as pixels
         raise OSError("its end is missing")
     info, cmyk = image.info, image.mode == "CMYK"
     block = exif.block_of(info.get("exif"))
+    jfif = info.get("dpi") if info.get("jfif_unit") in (1, 2) else None  # otherwise Pillow's guess
     meta = Metadata(
         orientation=exif.orientation(block),
         exif=block,
         xmp=info.get("xmp"),
         iptc=info.get("photoshop", {}).get(_IPTC),
-        dpi=info.get("dpi") if info.get("jfif_unit") in (1, 2) else None,  # otherwise Pillow's guess
+        dpi=max(exif.resolution(block), jfif, key=lambda dpi: (dpi is not None, dpi not in _FILLERS)),
         icc=None if cmyk else info.get("icc_profile"),
         lossy=True,
         extras=(*[colour.CMYK] * cmyk, *_extras(image, data)),
@@ -54,6 +58,14 @@ def read(data: bytes) -> Picture:
             return colour.cmyk_to_rgb(np.array(image), info.get("icc_profile")) if cmyk else pillow.to_array(image)
 
     return Picture.of("JPEG", (image.height, image.width, pillow.channels(image)), 8, meta, load)
+
+
+def _first_scan(data: bytes) -> int:
+    """Where the pixels start. The segments before them may hold a thumbnail, with an end mark of its own."""
+    position = 2
+    while (marker := _MARKER.search(data, position)) and marker[0] != b"\xff\xda":
+        position = marker.end() + int.from_bytes(data[marker.end() : marker.end() + 2])
+    return position
 
 
 def _extras(image: Any, data: bytes) -> Iterator[Extra]:
@@ -97,7 +109,3 @@ def write(pixels: np.ndarray, meta: Metadata, quality: int) -> bytes:
 def holds(dpi: tuple[float, float] | None) -> bool:
     """Whether JFIF's header can state this resolution."""
     return dpi is not None and all(dots % 1 == 0 and dots < 2**16 for dots in dpi)
-
-
-def append(data: bytes, note: bytes) -> bytes:
-    return data + note

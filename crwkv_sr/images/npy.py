@@ -33,7 +33,3 @@ def write(pixels: np.ndarray, meta: Metadata, quality: None) -> bytes:
     flat, file = sides == 2 and pixels.shape[2] == 1, io.BytesIO()
     np.save(file, pixels[..., 0] if flat else np.moveaxis(pixels, 2, 0) if first else pixels)
     return file.getvalue()
-
-
-def append(data: bytes, note: bytes) -> bytes:
-    return data + note

@@ -1,13 +1,13 @@
 """What a format's reader makes of a file."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
 
 PHOTOSHOP = "Photoshop's paths and settings"
-SEVERAL_PICTURES = "has several pages or frames; save each as an image of its own"
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class Header:
     bits: int  # 8 or 16; 32 or 64 for floating point, or for int32
     signed: bool = False  # int16 or int32
     alpha: bool = False  # whether the last channel is transparency
+    frames: int = 0  # of an animation, a stack or a video; 0 for a still picture
 
 
 class Extra(NamedTuple):
@@ -46,14 +47,29 @@ class Metadata:
     chromaticity: tuple[float, ...] | None = None  # likewise: x and y of white, red, green and blue
     cicp: tuple[int, int] | None = None  # primaries and transfer curve, as numbered in ITU-T H.273
     lossy: bool = False
-    bits: int = 10  # in which HEIC and AVIF store 16-bit pixels
+    narrow: bool = False  # whether black and white are video's 16 and 235, as a PNG may say
+    bits: int = 16  # that the file has of 16-bit pixels
+    plays: int = 1  # of an animation; 0 is for ever
+    time: tuple[Fraction, Fraction] = (Fraction(0), Fraction(0))  # of a frame: its start and end, in seconds
     bands: bool = False  # whether every channel is a measurement, so that none is alpha
     nodata: float | None = None  # the value that marks missing data
     extras: tuple[Extra, ...] = ()
 
+    @property
+    def alpha(self) -> bool | None:
+        """False if no channel is transparency; None if the last of two or four may be."""
+        return False if self.bands else None
+
     def contents(self, kind: str) -> list[Any]:
         """The extras that the format `kind` writes back."""
         return [extra.content for extra in self.extras if extra.format == kind]
+
+    def ticks(self, per_second: int) -> int:
+        """A frame's duration, rounded so that the errors do not add up."""
+        return round(self.time[1] * per_second) - round(self.time[0] * per_second)
+
+
+Frame = tuple[np.ndarray, Metadata]
 
 
 @dataclass(frozen=True)
@@ -62,19 +78,17 @@ class Picture:
 
     header: Header
     metadata: Metadata
-    load: Callable[[], np.ndarray]  # the pixels as stored, not yet upright
+    frames: Callable[[], Iterator[Frame]]  # the pixels as stored, not yet upright, each with its own metadata
+    name: str = ""  # for messages
 
     @classmethod
     def of(
-        cls,
-        kind: str,
-        shape: tuple[int, int, int],
-        bits: int,
-        metadata: Metadata,
-        load: Callable[[], np.ndarray],
-        signed: bool = False,
+        cls, kind: str, shape: tuple[int, int, int], bits: int, meta: Metadata, load: Callable[[], Any], **more: Any
     ) -> "Picture":
-        """`shape` is that of the pixels as stored."""
-        height, width = shape[1::-1] if metadata.orientation >= 5 else shape[:2]
-        alpha = shape[2] % 2 == 0 and not metadata.bands
-        return cls(Header(kind, height, width, shape[2], bits, signed, alpha), metadata, load)
+        """`shape` is that of the pixels as stored. `load` gives them, or the frames if `more` counts any."""
+        height, width = shape[1::-1] if meta.orientation >= 5 else shape[:2]
+        header = Header(kind, height, width, shape[2], bits, alpha=shape[2] % 2 == 0 and not meta.bands, **more)
+        return cls(header, meta, load if header.frames else lambda: iter([(load(), meta)]))
+
+    def load(self) -> np.ndarray:
+        return next(self.frames())[0]

@@ -2,7 +2,6 @@
 
 import io
 import threading
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -17,7 +16,7 @@ _LIMITS = threading.Lock()
 @contextmanager
 def own_limits() -> Iterator[None]:
     """Lift Pillow's process-wide limits for a moment: they are below a phone's 200 megapixels and an editor's XMP."""
-    with _LIMITS, warnings.catch_warnings(action="ignore"):  # about damaged EXIF, which is copied as it is
+    with _LIMITS:
         limits = Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK
         Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK = None, _MAX_METADATA_BYTES
         try:

@@ -3,22 +3,25 @@
 import io
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from fractions import Fraction
+from functools import partial
+from typing import BinaryIO
 
 import numpy as np
 from PIL.PngImagePlugin import PngImageFile
 
-from crwkv_sr.errors import InputError
-from crwkv_sr.images import exif, pillow
-from crwkv_sr.images.picture import SEVERAL_PICTURES, Extra, Metadata, Picture
+from crwkv_sr.images import animation, exif, pillow
+from crwkv_sr.images.picture import Extra, Frame, Header, Metadata, Picture
 
 _SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _LAYOUT = (b"IHDR", b"PLTE", b"tRNS")
 _TEXT = (b"tEXt", b"zTXt", b"iTXt")
+_UNREAD = (*_TEXT, b"acTL")
 _COLOUR = (b"gAMA", b"cHRM", b"sRGB", b"mDCV", b"cLLI")
 # These are read below, or describe only how the pixels were stored.
-_UNDERSTOOD = (*_LAYOUT, *b"iCCP cICP eXIf pHYs bKGD hIST sBIT sPLT tIME iDOT crWK".split())
+_UNDERSTOOD = (*_LAYOUT, *b"iCCP cICP eXIf pHYs bKGD hIST sBIT sPLT tIME iDOT acTL crWK".split())
 _XMP, _RAW_EXIF = b"XML:com.adobe.xmp\0", b"Raw profile type exif\0"
 _INCH = 0.0254
 
@@ -49,25 +52,40 @@ def _bare(data: bytes) -> bytes:
 
 def read(data: bytes) -> Picture:
     # Metadata may follow the pixels, where Pillow would find it only by decoding them.
-    others = [(name, bytes(whole[8:-4])) for name, whole in _chunks(data) if name not in (b"IDAT", b"acTL", b"fcTL")]
-    if b"fdAT" in dict(others):
-        raise InputError(SEVERAL_PICTURES)
+    others = [(name, bytes(whole[8:-4])) for name, whole in _chunks(data) if name not in (b"IDAT", b"fdAT", b"fcTL")]
     # Pillow would take a caption with the keyword "dpi" or "transparency" for the real thing.
-    tags = (chunk(name, body) for name, body in others if name not in _TEXT or body.startswith((_XMP, _RAW_EXIF)))
+    tags = (chunk(name, body) for name, body in others if name not in _UNREAD or body.startswith((_XMP, _RAW_EXIF)))
     image = pillow.open_as(PngImageFile, _file(*tags, chunk(b"IDAT")))
     bits, colour_type = dict(others)[b"IHDR"][8:10]
     channels = 2 if colour_type == 4 else pillow.channels(image)
 
-    def load() -> np.ndarray:
-        bare = _bare(data)
-        PngImageFile(io.BytesIO(bare)).verify()
-        if bits == 8 or colour_type == 3:
-            return pillow.to_array(PngImageFile(io.BytesIO(bare)))
-        import imagecodecs
+    shape, meta = (image.height, image.width, channels), _metadata(image.info, others)
+    count = int.from_bytes(dict(others).get(b"acTL", b"")[:4])
+    frames = partial(animation.composed, partial(_patches, data), shape, max(bits, 8), meta)
+    return Picture.of("PNG", shape, max(bits, 8), meta, frames if count else lambda: _pixels(_bare(data)), frames=count)
 
-        return np.atleast_3d(imagecodecs.png_decode(bare))
 
-    return Picture.of("PNG", (image.height, image.width, channels), max(bits, 8), _metadata(image.info, others), load)
+def _pixels(bare: bytes) -> np.ndarray:
+    PngImageFile(io.BytesIO(bare)).verify()
+    if bare[24] == 8 or bare[25] == 3:  # the depth, and the type of colour
+        return pillow.to_array(PngImageFile(io.BytesIO(bare)))
+    import imagecodecs
+
+    return np.atleast_3d(imagecodecs.png_decode(bare))
+
+
+def _patches(data: bytes) -> Iterator[animation.Patch]:
+    """Each frame of an APNG is decoded as a file of its own."""
+    header, *tables = (whole for name, whole in _chunks(data) if name in _LAYOUT)
+    frames: list[list[memoryview]] = [[]]  # the first is what a viewer without APNG shows, if that is no frame
+    for name, whole in _chunks(data):
+        frames += [[]] * (name == b"fcTL")
+        frames[-1] += [whole[8 + 4 * (name != b"IDAT") : -4]] * (name in (b"fcTL", b"IDAT", b"fdAT"))
+    for control, *pieces in frames[1:]:
+        left, top, delay, unit, disposal, blends = struct.unpack(">8x2I2H2B", control)
+        start = chunk(b"IHDR", bytes(control[:8]) + header[16:21])
+        pixels = _pixels(_file(start, *tables, chunk(b"IDAT", b"".join(pieces))))
+        yield pixels, top, left, blends, disposal, Fraction(delay, unit or 100)
 
 
 def verify(data: bytes) -> None:
@@ -108,6 +126,8 @@ def _metadata(info: dict, chunks: list[tuple[bytes, bytes]]) -> Metadata:
         gamma=None if "srgb" in info else info.get("gamma"),
         chromaticity=None if "srgb" in info else info.get("chromaticity"),
         cicp=(cicp[0], cicp[1]) if len(cicp) == 4 else None,
+        narrow=cicp[3:] == b"\0",
+        plays=int.from_bytes(dict(chunks).get(b"acTL", b"\0\0\0\0\1")[4:]),
         extras=tuple(extras),
     )
 
@@ -121,7 +141,7 @@ def write(pixels: np.ndarray, meta: Metadata, quality: None) -> bytes:
     planes = pixels if pixels.shape[2] > 1 else pixels[..., 0]
     bare = bytes(imagecodecs.png_encode(planes, 3, strategy=strategy, filter=imagecodecs.PNG.FILTER.PAETH))
     tags = [
-        (b"cICP", meta.cicp and bytes([*meta.cicp, 0, 1])),
+        (b"cICP", meta.cicp and bytes([*meta.cicp, 0, not meta.narrow])),
         (b"iCCP", meta.icc and b"ICC profile\0\0" + zlib.compress(meta.icc)),
         (b"eXIf", meta.exif),
         (b"iTXt", meta.xmp and _XMP + b"\0\0\0\0" + meta.xmp),
@@ -132,6 +152,15 @@ def write(pixels: np.ndarray, meta: Metadata, quality: None) -> bytes:
     return _file(header, *(chunk(name, body) for name, body in tags if body), *rest)
 
 
-def append(data: bytes, note: bytes) -> bytes:
-    """The chunk's name marks it as private, and as one that an editor must drop with the pixels."""
-    return data[:-12] + chunk(b"crWK", note) + data[-12:]
+def write_frames(file: BinaryIO, frames: Iterable[Frame], kind: str, source: Header, quality: None) -> None:
+    for index, (pixels, meta) in enumerate(frames):
+        still = list(_chunks(write(pixels, meta, None)))
+        if index == 0:
+            file.writelines([_SIGNATURE, *(whole for name, whole in still if name != b"IDAT")])
+            file.write(chunk(b"acTL", struct.pack(">II", source.frames, meta.plays)))
+        seconds = meta.time[1] - meta.time[0]
+        delay = seconds.limit_denominator(int(65535 / max(seconds, 1))).as_integer_ratio()
+        file.write(chunk(b"fcTL", struct.pack(">3I8x2H2x", max(2 * index - 1, 0), *pixels.shape[1::-1], *delay)))
+        body = b"".join(whole[8:-4] for name, whole in still if name == b"IDAT")
+        file.write(chunk(b"fdAT", (2 * index).to_bytes(4) + body) if index else chunk(b"IDAT", body))
+    file.write(chunk(b"IEND"))

@@ -3,10 +3,14 @@
 import io
 import math
 import struct
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from copy import copy
 from dataclasses import replace
-from itertools import chain, islice, pairwise
-from typing import Any
+from itertools import chain
+from typing import Any, BinaryIO
 
+import imagecodecs
 import numpy as np
 import tifffile
 from PIL.ExifTags import Base as Tag
@@ -14,8 +18,9 @@ from PIL.TiffImagePlugin import TiffImageFile
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC
 
 from crwkv_sr.errors import InputError
-from crwkv_sr.images import colour, damage, exif, pillow
-from crwkv_sr.images.picture import PHOTOSHOP, SEVERAL_PICTURES, Extra, Metadata, Picture
+from crwkv_sr.images import colour, exif, pillow, stacks
+from crwkv_sr.images.folders import Source, mapped, opened
+from crwkv_sr.images.picture import PHOTOSHOP, Extra, Frame, Header, Metadata, Picture
 from crwkv_sr.images.pixels import as_stored, peak, unpremultiply, with_depth, working_type
 
 _COLOURS = {
@@ -28,7 +33,7 @@ _COLOURS = {
 }
 _PRIVATE = 32768  # the tags from here on are not the standard's
 _NODATA = 42113  # GDAL's
-_UNDERSTOOD = (Tag.InterColorProfile, Tag.IPTCNAA, _NODATA)
+_UNDERSTOOD = (Tag.InterColorProfile, Tag.IPTCNAA, _NODATA, 50838, 50839)  # the last two are ImageJ's
 _LEFT_OUT = {
     "GeoTIFF tags": (33550, 33922, 34264, 34735, 42112, 50844),
     PHOTOSHOP: (34377,),
@@ -37,10 +42,57 @@ _LEFT_OUT = {
 }
 
 
-def read(data: bytes) -> Picture:
-    # With these off, tifffile reads the pages as they are, and looks for no series of them.
-    file = tifffile.TiffFile(io.BytesIO(data), is_ome=False, is_lsm=False, is_ndpi=False, is_scanimage=False)
-    page, mask, has_unmarked = _main_page(file)
+@contextmanager
+def _open(source: Source) -> Iterator[tuple[Any, list[Any], Any, bool]]:
+    """The file, its pages, a single page's transparency mask, and whether a page was taken for a preview unmarked.
+
+    Previews and the levels of a pyramid are not pages.
+    """
+    with opened(source) as stream:
+        # With these off, tifffile reads the pages as they are, and looks for no series of them.
+        file = tifffile.TiffFile(stream, is_ome=False, is_lsm=False, is_ndpi=False, is_scanimage=False)
+        pages: list[Any] = [*file.pages, *(file.pages.first.pages or ())]
+        stream.seek(file.pages.next_page_offset)
+        if any(stream.read(file.tiff.offsetsize)) or not all(page.tags for page in pages):
+            raise OSError("its last pages are missing")
+        main = max(pages, key=lambda page: (not page.is_mask, page.imagelength * page.imagewidth))
+        height, width = main.imagelength, main.imagewidth
+
+        def looks_like_preview(page: Any) -> bool:  # scanners do not always mark theirs
+            same_shape = abs(page.imagewidth * height - page.imagelength * width) <= 2 * max(height, width)
+            return 2 * page.imagewidth <= width + 1 and same_shape and not page.is_multipage and page is not pages[0]
+
+        others = [page for page in pages if page is not main and not page.is_reduced]
+        unmarked = [page for page in others if not page.is_mask]
+        if not all(map(looks_like_preview, unmarked)):
+            if len(unmarked) < len(others):
+                raise InputError("several pages with transparency masks are not supported")
+            yield file, [page for page in pages if not page.is_reduced], None, False
+            return
+        planes = [main]
+        for index in range(1, (file.imagej_metadata or {}).get("images", 1)):  # they follow with no page of their own
+            planes.append(copy(main))
+            planes[-1].dataoffsets = tuple(start + index * main.nbytes for start in main.dataoffsets)
+            _check_whole(mapped(source), planes[-1])
+        yield file, planes, next((page for page in others if page.shape == (height, width)), None), bool(unmarked)
+
+
+def read(source: Source) -> Picture:
+    def frames() -> Iterator[Frame]:
+        with _open(source) as (file, pages, mask, has_unmarked):
+            for page in pages:
+                picture = _picture(source, page, mask, has_unmarked)
+                extras = (*picture.metadata.extras, *stacks.extras(file, page, page is pages[0], len(pages)))
+                yield picture.load(), replace(picture.metadata, extras=extras)
+
+    with _open(source) as (file, pages, *rest):
+        picture = _picture(source, max(pages, key=lambda page: page.size), *rest)
+        count = len(pages) if len(pages) > 1 or file.is_imagej or pages[0].is_ome else 0
+    return Picture(replace(picture.header, frames=count), picture.metadata, frames)
+
+
+def _picture(source: Source, page: Any, mask: Any, has_unmarked: bool) -> Picture:
+    data = mapped(source)
     _check_supported(page)
     kind, colours = page.photometric, _COLOURS[page.photometric]
     spare = page.samplesperpixel - colours
@@ -68,8 +120,10 @@ def read(data: bytes) -> Picture:
         if page.compression == COMPRESSION.OJPEG or (
             kind == PHOTOMETRIC.YCBCR and page.compression != COMPRESSION.JPEG
         ):
-            with pillow.own_limits():  # tifffile leaves these unconverted; Pillow gives them upright
-                return as_stored(pillow.to_array(TiffImageFile(io.BytesIO(data))), meta.orientation)
+            with pillow.own_limits(), opened(source) as file:  # tifffile leaves these unconverted; Pillow turns them
+                image = TiffImageFile(file)
+                image.seek(page.treeindex[0])
+                return as_stored(pillow.to_array(image), meta.orientation)
         samples = _samples(page)
         pixels = (samples[..., [*range(colours), colours + alpha]] if alpha else samples).astype(dtype, copy=False)
         pixels = with_depth(pixels, bits, 2**page.bitspersample - 1) if dtype.kind == "u" else pixels
@@ -88,29 +142,7 @@ def read(data: bytes) -> Picture:
 
     colours_shown = 3 if kind in (PHOTOMETRIC.PALETTE, PHOTOMETRIC.SEPARATED) else colours
     channels = colours_shown + (alpha is not None or mask is not None)
-    return Picture.of("TIFF", (page.imagelength, page.imagewidth, channels), bits, meta, load, signed)
-
-
-def _main_page(file: tifffile.TiffFile) -> tuple[Any, Any, bool]:
-    """The picture, its transparency mask or None, and whether a page was taken for a preview without saying so.
-
-    Previews and the levels of a pyramid are not pages.
-    """
-    pages: list[Any] = [*islice(file.pages, 64), *(file.pages.first.pages or ())]
-    main = max(pages, key=lambda page: (not page.is_mask, page.imagelength * page.imagewidth))
-    height, width = main.imagelength, main.imagewidth
-
-    def looks_like_preview(page: Any) -> bool:  # scanners do not always mark theirs
-        same_shape = abs(page.imagewidth * height - page.imagelength * width) <= 2 * max(height, width)
-        return 2 * page.imagewidth <= width + 1 and same_shape and not page.is_multipage
-
-    others = [page for page in pages if page.offset != main.offset and not page.is_reduced]
-    unmarked = [page for page in others if not page.is_mask]
-    stack = (file.imagej_metadata or {}).get("images", 1) > 1
-    follow = all(looks_like_preview(page) for page in unmarked) and pages[0] not in unmarked
-    if stack or main.imagedepth > 1 or not follow:
-        raise InputError(SEVERAL_PICTURES)
-    return main, next((page for page in others if page.shape == (height, width)), None), bool(unmarked)
+    return Picture.of("TIFF", (page.imagelength, page.imagewidth, channels), bits, meta, load, signed=signed)
 
 
 def _check_supported(page: Any) -> None:
@@ -120,6 +152,8 @@ def _check_supported(page: Any) -> None:
         raise InputError(f"{name} pixels are not supported; save it as grey, RGB or CMYK")
     if page.sampleformat not in (1, 2, 3) or page.dtype is None:
         raise InputError(f"such {page.bitspersample}-bit samples are not supported; save it with 8 or 16 bits")
+    if page.imagedepth > 1:
+        raise InputError("a volume in one page is not supported; save a page for each slice")
     if isinstance(page.bitspersample, tuple):
         raise InputError("channels of different depths are not supported; save it with 8 or 16 bits")
     if page.compression not in tifffile.TIFF.DECOMPRESSORS:
@@ -129,20 +163,17 @@ def _check_supported(page: Any) -> None:
 
 def _check_whole(data: bytes, page: Any) -> None:
     """tifffile fills missing pieces with zeros, and some of its codecs take zeros for pixels."""
-    pieces = sorted(zip(page.dataoffsets, page.databytecounts, strict=False))
-    end, written = sum(pieces[-1]), len(data) - damage.trailing_zeros(data)
-    if page.compression != COMPRESSION.NONE:
-        if end > len(data):
-            raise OSError("its end is missing")
-        if end - written >= 32 and page.compression != COMPRESSION.PACKBITS:
-            raise OSError(damage.HALF_COPIED)
-    elif page.bitspersample >= 8 and all(sum(piece) == start for piece, (start, _) in pairwise(pieces)):
-        samples = page.samplesperpixel if page.planarconfig == 1 else 1
-        stride = math.ceil((page.tilewidth or page.imagewidth) * samples * page.bitspersample / 8)
-        across = math.ceil(page.imagewidth / page.tilewidth) if page.is_tiled else 0
-        # In the last tile of a row, the slanted edge of a turned scan would look the same.
-        if not across or sum(start < written for start, _ in pieces) % across:
-            damage.check_rows(data, pieces[0][0], stride, stride)
+    start, size = max(zip(page.dataoffsets, page.databytecounts, strict=False))
+    is_plain = page.compression == COMPRESSION.NONE and len(page.dataoffsets) == 1  # whose size may be overstated
+    end = start + (min(size, page.nbytes) if is_plain else size)
+    is_cut = end > len(data)
+    if page.compression in (COMPRESSION.LZW, COMPRESSION.JPEG):  # both have an end mark, which some writers pad
+        is_cut |= size > 0 and not any(data[max(start, end - 32) : end])
+    elif page.compression == COMPRESSION.PACKBITS and not page.is_tiled and start == page.dataoffsets[-1]:
+        rows, samples = (page.imagelength - 1) % page.rowsperstrip + 1, page.shaped[-1] * page.imagewidth
+        is_cut |= len(imagecodecs.packbits_decode(data[start:end])) < rows * (samples * page.bitspersample // 8)
+    if is_cut:
+        raise OSError("its end is missing")
 
 
 def _samples(page: Any) -> np.ndarray:
@@ -213,5 +244,12 @@ def write(pixels: np.ndarray, meta: Metadata, quality: None) -> bytes:
     return bytes(joined)
 
 
-def append(data: bytes, note: bytes) -> bytes:
-    return data + note
+def write_frames(file: BinaryIO, frames: Iterable[Frame], kind: str, source: Header, quality: None) -> list[str]:
+    first, lost = next(frames := iter(frames)), set()
+    with tifffile.TiffWriter(file, bigtiff=first[0].nbytes * source.frames > 4 * 10**9, byteorder="<") as writer:
+        for pixels, meta in chain([first], frames):
+            page = _page(pixels, meta)
+            tags, names = stacks.tags(page["data"], pixels.shape[:2], meta)
+            writer.write(**page | tags | {"extratags": page["extratags"] + tags["extratags"]})
+            lost |= names
+    return sorted(lost)

@@ -1,7 +1,10 @@
 """`crwkv_sr.restore`: one picture, held in whichever way the caller has it."""
 
+import io
+import logging
 import os
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, TypeVar, overload
 
 import numpy as np
@@ -12,57 +15,53 @@ from torch import Tensor
 from crwkv_sr import images
 from crwkv_sr.checkpoints.loading import choose_device
 from crwkv_sr.errors import InputError
-from crwkv_sr.images import colour, exif, pillow
-from crwkv_sr.images.decoding import check_unit_range, upright
+from crwkv_sr.images import colour, encoding, exif, formats, pillow
 from crwkv_sr.images.encoding import as_pillow, turned_upright
 from crwkv_sr.images.picture import Metadata
 from crwkv_sr.inference import pipeline
-from crwkv_sr.inference.precision import Precision, weight_of
+from crwkv_sr.inference.frames import restored_frames
+from crwkv_sr.inference.precision import weight_of
 from crwkv_sr.inference.recipe import Model, Network, Recipe, Settings
 
 __all__ = ["Network", "restore"]
 
-_Models = Model | Sequence[Model] | None
+Models = Model | Sequence[Model] | None
 _DTYPES = ("uint8", "uint16", "int16", "int32", "float16", "bfloat16", "float32", "float64")
-_Kind = TypeVar("_Kind", np.ndarray, Tensor, Image.Image)
+_Kind = TypeVar("_Kind", np.ndarray, Tensor, Image.Image, bytes)
 
 
 @overload
-def restore(net: _Models, image: _Kind, **options: Any) -> _Kind: ...
+def restore(net: Models, image: _Kind, **options: Any) -> _Kind: ...
 @overload
-def restore(net: _Models, image: str | os.PathLike[str], **options: Any) -> Image.Image: ...
+def restore(net: Models, image: str | os.PathLike[str], **options: Any) -> Image.Image: ...
 def restore(  # type: ignore[misc]
-    net: _Models,
-    image: np.ndarray | Tensor | Image.Image | str | os.PathLike[str],
+    net: Models,
+    image: np.ndarray | Tensor | Image.Image | bytes | str | os.PathLike[str],
     *,
-    scale: float | None = None,
-    size: tuple[int, int] | None = None,
-    strength: float | Sequence[float] = 1,
-    tile: int | None = None,
-    overlap: int | None = None,
-    ensemble: bool = False,
-    precision: Precision = "auto",
     device: str | torch.device | None = None,
     progress: Callable[[int, int], object] | None = None,
-) -> np.ndarray | Tensor | Image.Image:
+    format: str | None = None,
+    quality: int | None = None,
+    strip_metadata: bool = False,
+    **settings: Any,
+) -> np.ndarray | Tensor | Image.Image | bytes:
     """Return `image` restored, as the same kind of object; a path gives a PIL image.
 
     `net` is a network, a bundled model's name or a checkpoint's path, or a list of these to run in turn. `image` is a
-    PIL image, a path, an [H, W] or [H, W, C] array, or a [C, H, W] or [B, C, H, W] tensor, with C = 1 (grey), 2 (grey,
-    alpha), 3 (RGB) or 4 (RGBA); uint8, uint16, or float in 0..1.
+    PIL image, a path, an encoded file's bytes, an [H, W] or [H, W, C] array, or a [C, H, W] or [B, C, H, W] tensor.
 
     `scale` is any factor, and `size` a (width, height) to fit; either adds a `photo` model if none enlarges. `strength`
-    blends from plain Lanczos (0) to the networks' result (1). `tile=0` runs the whole image at once, `ensemble`
-    averages eight flips and rotations, and `progress(done, total)` counts tiles. Models that are given by name or path
-    run on `device`: by default that of a network or a tensor given here, else a GPU if there is one.
+    blends from plain Lanczos (0) to the networks' result (1), and may be a list with one for each. `value_range` is the
+    values of black and white, and `nodata` one that marks missing data. `tile=0` runs the whole image at once,
+    `overlap` is the blend between tiles, `ensemble` averages eight flips and rotations, and `precision` is the
+    networks'. `progress(done, total)` counts tiles. Models that are given by name or path run on `device`: by default
+    that of a network or a tensor given here, else a GPU. `format`, `quality` and `strip_metadata` are for bytes.
     """
-    models: list[Any] = [] if net is None else list(net) if isinstance(net, list | tuple) else [net]
-    settings = Settings(
-        scale=scale, size=size, strength=strength, tile=tile, overlap=overlap, ensemble=ensemble, precision=precision
-    )
-    placed: list[Tensor] = [weight_of(model) for model in models if isinstance(model, torch.nn.Module)]
-    placed += [image] if isinstance(image, Tensor) else []
-    recipe = Recipe.of(models, settings, placed[0].device if placed and device is None else choose_device(device))
+    recipe = recipe_for(net, device, image, **settings)
+    if isinstance(image, bytes | bytearray | memoryview):
+        return _encoded(recipe, bytes(image), progress, format, quality, strip_metadata)
+    if format or quality or strip_metadata:
+        raise InputError("format, quality and strip_metadata are for bytes, and for restore_file")
     if isinstance(image, np.ndarray):
         return _array(recipe, image, progress)
     if isinstance(image, Tensor):
@@ -71,7 +70,16 @@ def restore(  # type: ignore[misc]
         return _pillow(recipe, image, progress)
     if isinstance(image, str | os.PathLike):
         return _file(recipe, image, progress)
-    raise InputError(f"image must be a NumPy array, a tensor, a PIL image or a path, not {type(image).__name__}")
+    raise InputError(f"image must be a NumPy array, a tensor, a PIL image, bytes or a path, not {type(image).__name__}")
+
+
+def recipe_for(net: Models, device: str | torch.device | None = None, image: object = None, **settings: Any) -> Recipe:
+    models: list[Any] = [] if net is None else list(net) if isinstance(net, list | tuple) else [net]
+    placed: list[Tensor] = [weight_of(model) for model in models if isinstance(model, torch.nn.Module)]
+    placed += [image] if isinstance(image, Tensor) else []
+    return Recipe.of(
+        models, Settings(**settings), placed[0].device if placed and device is None else choose_device(device)
+    )
 
 
 def _check(recipe: Recipe, dtype: str, channels: int, far_side: int, layout: str) -> None:
@@ -110,6 +118,11 @@ def _tensor(recipe: Recipe, image: Tensor, progress: pipeline.Report | None) -> 
 
 def _pillow(recipe: Recipe, image: Image.Image, progress: pipeline.Report | None) -> Image.Image:
     """The pixels stay the way round that they are, and so does the orientation in `info`."""
+    cicp = None  # which Pillow does not tell of
+    if image.format in ("PNG", "AVIF") and os.path.isfile(path := getattr(image, "filename", "")):
+        cicp = images.open_picture(Path(path), path).metadata.cicp
+    elif codes := image.info.get("nclx_profile"):
+        cicp = codes["color_primaries"], codes["transfer_characteristics"]
     image.load()
     if 0 in image.size:
         raise InputError("the image has no pixels")
@@ -118,20 +131,30 @@ def _pillow(recipe: Recipe, image: Image.Image, progress: pipeline.Report | None
         pixels, icc = colour.cmyk_to_rgb(np.array(image), icc), None
     elif image.mode in ("I", "F") or image.mode.startswith("I;16"):
         pixels = np.atleast_3d(np.array(image, np.uint16 if image.mode.startswith("I;16") else np.float32))
-        if not np.isfinite(pixels).all():
-            raise InputError("the image holds NaN or infinity")
     else:
         pixels = pillow.to_array(image)
     block = exif.block_of(image.info.get("exif"))
     packet = image.info["xmp"] if isinstance(image.info.get("xmp"), bytes) else None
-    meta = Metadata(exif.orientation(block), block, packet, dpi=image.info.get("dpi"), icc=icc)
+    meta = Metadata(exif.orientation(block), block, packet, dpi=image.info.get("dpi"), icc=icc, cicp=cicp)
     result = pipeline.run(steps, pixels, progress)
     return as_pillow(result.round().astype(np.int32) if image.mode == "I" else result, meta)
 
 
 def _file(recipe: Recipe, path: str | os.PathLike[str], progress: pipeline.Report | None) -> Image.Image:
-    picture = images.open_picture(images.read_bytes(os.path.expanduser(path)), str(path))
-    steps, pixels = recipe.steps(picture.header.height, picture.header.width), upright(picture)
-    if pixels.dtype.kind == "f" and pixels.shape[2] > 1:
-        check_unit_range(pixels)
-    return as_pillow(pipeline.run(steps, pixels, progress), turned_upright(picture.metadata))
+    picture = images.open_picture(Path(path).expanduser(), str(path))
+    if picture.header.frames > 1:
+        raise InputError(f"{path}: has several pages or frames; use restore_file, or give its bytes")
+    pixels, meta = next(restored_frames(recipe, picture, progress))
+    return as_pillow(pixels, turned_upright(meta))
+
+
+def _encoded(
+    recipe: Recipe, data: bytes, progress: pipeline.Report | None, name: str | None, quality: int | None, strip: bool
+) -> bytes:
+    picture, file = images.open_picture(data, "the image"), io.BytesIO()
+    header = picture.header
+    kind = encoding.format_for(header, recipe.steps(header.height, header.width).size, formats.by_name(name))
+    quality = encoding.quality_for(kind, picture.metadata, quality)
+    if lost := encoding.write(file, restored_frames(recipe, picture, progress), kind, header, quality, strip):
+        logging.getLogger("crwkv_sr").warning("not carried over: %s", "; ".join(lost))
+    return file.getvalue()

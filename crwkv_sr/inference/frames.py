@@ -1,0 +1,39 @@
+"""The frames of a file through the models, a few at a time."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import groupby, islice
+
+from crwkv_sr.images.formats import is_video
+from crwkv_sr.images.picture import Frame, Picture
+from crwkv_sr.images.pixels import orient
+from crwkv_sr.inference import pipeline
+from crwkv_sr.inference.recipe import Recipe
+
+_LOT_FRAMES, _LOT_PIXELS = 16, 2**20  # of the frames that are given to the pipeline at once
+
+
+def restored_frames(recipe: Recipe, picture: Picture, progress: pipeline.Report | None = None) -> Iterator[Frame]:
+    """Upright. Levels, and grey or colour, are decided once for all frames of one type, so that they do not flicker."""
+    read = picture.frames if picture.header.frames else partial(iter, list(picture.frames()))
+    upright = ((orient(pixels, meta.orientation), meta) for pixels, meta in read())
+    judgements, passed = {}, 0
+
+    def report(done: int, total: int) -> None:
+        if progress:
+            progress(passed * (total // len(lot)) + done, max(picture.header.frames, 1) * (total // len(lot)))
+
+    for ((height, width, channels), dtype), alike in groupby(upright, lambda frame: (frame[0].shape, frame[0].dtype)):
+        steps = recipe.steps(height, width)
+        if is_video(picture.header.format) and not steps.value_range:  # a dark film is not one of fewer bits
+            steps = replace(steps, settings=replace(steps.settings, value_range=(0, 2**picture.header.bits - 1)))
+        while lot := list(islice(alike, min(_LOT_FRAMES, _LOT_PIXELS // (height * width) or 1))):
+            pictures, metas = zip(*lot, strict=True)
+            if (kind := (channels, dtype, metas[0].bands)) not in judgements:
+                same = (pixels for pixels, meta in read() if (pixels.shape[2], pixels.dtype, meta.bands) == kind)
+                judgements[kind] = pipeline.judge(steps, same, alpha=metas[0].alpha, nodata=metas[0].nodata)
+            yield from zip(
+                pipeline.run_together(steps, pictures, report, judgement=judgements[kind]), metas, strict=True
+            )
+            passed += len(lot)
