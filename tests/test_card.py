@@ -13,7 +13,10 @@ from torch.utils._pytree import tree_leaves, tree_map
 import crwkv_sr
 from crwkv_sr import ops
 from crwkv_sr.archs import CRWKV, OmniRWKVSR
-from crwkv_sr.inference import precision, replay
+from crwkv_sr.checkpoints.description import Description
+from crwkv_sr.inference import pipeline, precision, replay
+from crwkv_sr.inference.recipe import Recipe, Settings
+from crwkv_sr.inference.stage import Stage
 from crwkv_sr.inference.tiling import sizes
 
 pytestmark = pytest.mark.usefixtures("in_float32")
@@ -113,15 +116,89 @@ def test_a_card_with_no_room_at_all_says_so(card):
         crwkv_sr.restore(net, picture(3, 9, 9))
 
 
-@pytest.mark.parametrize("dtype", [torch.uint8, torch.uint16, torch.bfloat16], ids=str)
-def test_a_tensor_never_goes_through_numpy(card, monkeypatch, dtype):
-    x = (picture(4, 70, 90) * (1 if dtype.is_floating_point else torch.iinfo(dtype).max)).to(dtype)
-    x[3, :9], card.memory = 0, 10**7
-    for name in "numpy", "__array__", "cpu":
-        monkeypatch.setattr(torch.Tensor, name, lambda *_, **__: pytest.fail("left the card"))
-    with ops.using("torch"):  # the CPU's own kernels take addresses from NumPy
-        result = crwkv_sr.restore([small(CRWKV), small(OmniRWKVSR)], x, scale=1.5, strength=0.5)
-    assert (result.shape, result.dtype) == ((4, 105, 135), dtype)
+class OnCard(torch.Tensor):
+    """Holds values, but says that it lies on the meta device. NumPy cannot read it."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, values):
+        with torch.inference_mode(False):
+            self = cls._make_wrapper_subclass(cls, values.shape, values.stride(), dtype=values.dtype, device="meta")
+        self.held = values
+        return self
+
+    def tolist(self):
+        return self.held.tolist()
+
+    @classmethod
+    def __torch_dispatch__(cls, *_):
+        raise AssertionError("outside of Bus")
+
+
+class Bus(TorchDispatchMode):
+    """Computes on `OnCard`, refuses to mix it with the host's tensors, and notes the bytes that go down to the host."""
+
+    def __init__(self):
+        super().__init__()
+        self.down = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        kwargs, name = kwargs or {}, function._opname
+        if name in ("to", "type_as", "new_tensor"):
+            with self:
+                return function.decompose(*args, **kwargs)
+        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+        on_card = [isinstance(x, OnCard) for x in tensors]
+        if any(on_card) and name != "copy_":
+            hosts = [x for x in (tensors[:1] if name == "index" else tensors) if not isinstance(x, OnCard) and x.dim()]
+            assert not hosts, f"{function} mixes devices"
+        stays = any(on_card)
+        if kwargs.get("device") is not None:
+            stays, kwargs = kwargs["device"].type == "meta", {**kwargs, "device": torch.device("cpu")}
+        plain_args, plain_kwargs = tree_map(lambda x: getattr(x, "held", x), (args, kwargs))
+        result = function(*plain_args, **plain_kwargs)
+        if (name == "copy_" and on_card == [False, True]) or (name == "_to_copy" and on_card[0] and not stays):
+            self.down.append(result.nbytes)
+        if function._schema.is_mutable:
+            return kwargs.get("out", args[0])
+        return tree_map(lambda x: OnCard(x) if stays and isinstance(x, torch.Tensor) else x, result)
+
+
+def moved(net):
+    for module in net.modules():
+        for tensors in module._parameters, module._buffers:
+            tensors.update({name: OnCard(x.detach()) for name, x in tensors.items() if x is not None})
+    return net
+
+
+@pytest.mark.parametrize(
+    ("dtype", "is_on_card", "options"),
+    [
+        (torch.uint8, False, {}),
+        (torch.uint16, True, {"scale": 1.5, "strength": 0.5}),
+        (torch.float32, True, {"strength": (0.5, 0.5), "value_range": (0.2, 0.6), "nodata": 0}),
+    ],
+    ids=["from the host", "resized", "with gaps"],
+)
+def test_nothing_leaves_the_card_but_a_result_for_the_host(card, dtype, is_on_card, options):
+    x = (picture(72, 80, 4) * (1 if dtype.is_floating_point else torch.iinfo(dtype).max)).to(dtype)
+    x[:9, :, 3], x[20:24, 20:24], card.memory = 0, 0, 12 * 10**6
+
+    def restored(networks, pixels):
+        steps = Recipe.of(networks, Settings(**options), torch.device("cpu")).steps(72, 80)
+        assert Stage(networks[0], 1, steps.settings, 72, 80).tiles > 1
+        return pipeline.run(steps, pixels)
+
+    networks = [small(CRWKV), small(OmniRWKVSR)]
+    for net in networks:
+        net.crwkv_sr_description = Description(degradation="photo")
+    with ops.using("torch"):
+        expected, networks, x = restored(networks, x), [moved(net) for net in networks], OnCard(x) if is_on_card else x
+        with Bus() as bus:
+            result = restored(networks, x)
+    assert isinstance(result, OnCard) == is_on_card
+    assert sum(bus.down) == (0 if is_on_card else expected[..., :3].nbytes)
+    assert (getattr(result, "held", result).float() - expected.float()).abs().max() <= expected.float().max() / 200
 
 
 @pytest.mark.parametrize("kind", [CRWKV, OmniRWKVSR])
