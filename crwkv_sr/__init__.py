@@ -9,12 +9,13 @@ from .version import __version__
 if TYPE_CHECKING:
     from . import archs, ops
     from .checkpoints.loading import load
+    from .files.task import restore_file
     from .inference.restoring import restore
 
-__all__ = ["__version__", "archs", "load", "ops", "restore"]
+__all__ = ["__version__", "archs", "load", "ops", "restore", "restore_file"]
 
 # Imported on first use, because the networks must import with torch alone and `restore` needs NumPy.
-_FUNCTIONS = {"load": ".checkpoints.loading", "restore": ".inference.restoring"}
+_FUNCTIONS = {"load": ".checkpoints.loading", "restore": ".inference.restoring", "restore_file": ".files.task"}
 
 
 def __getattr__(name: str) -> Any:
