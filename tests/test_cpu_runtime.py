@@ -10,11 +10,15 @@ import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 import torch
 from crwkv_sr.kernels.cpu import bi_wkv
 from crwkv_sr.kernels.cpu.runtime import compiling, launch, memory
+from crwkv_sr.kernels.cpu.runtime.access import given
+from crwkv_sr.kernels.cpu.runtime.launch import Task
+from crwkv_sr.kernels.cpu.runtime.parameters import Scratch
 from crwkv_sr.kernels.cpu.runtime.simd import Floats
 from crwkv_sr.kernels.cpu.steps import bi_wkv_chunks
 
@@ -58,8 +62,8 @@ def test_one_sequence_runs_on_as_many_of_torchs_threads_as_it_has(set_threads, m
 
 
 @launch.Kernel
-def _count(task: "int", scratch: "Floats", runs: "Floats") -> None:
-    runs[task] += 1
+def _count(task: "Task", runs: "Floats") -> None:
+    runs[task.number] += 1
 
 
 @pytest.mark.parametrize("openmp", [True, False])
@@ -69,8 +73,32 @@ def test_every_task_runs_once_whatever_the_shares(set_threads, monkeypatch, open
     for threads, tasks in itertools.product((1, 2, 5), (0, 1, 2, 3, 41, 1000)):
         set_threads(threads)
         runs = torch.zeros(tasks + 1)
-        _count(tasks, 0, runs)
+        _count(tasks, runs)
         assert runs.tolist() == [1] * tasks + [0]
+
+
+class _Rooms(NamedTuple):
+    first: "Scratch"
+    unused: "Scratch | None"
+    second: "Scratch"
+
+
+@launch.Kernel
+def _use_rooms(task: "Task", rooms: "_Rooms", extra: "Floats | None", out: "Floats") -> None:
+    for i in range(17):
+        rooms.first[i], rooms.second[i] = 1, 10
+    out[task.number] = rooms.first[16] + rooms.second[0] + 100 * given(rooms.unused) + (extra[0] if given(extra) else 0)
+
+
+def test_a_kernel_takes_records_names_and_none_and_its_scratch_parts_do_not_overlap():
+    rooms, out = _Rooms(first=17, unused=None, second=17), torch.zeros(3)
+    _use_rooms(3, rooms, out=out, extra=None)
+    assert out.tolist() == [11] * 3
+    _use_rooms(2, rooms, torch.ones(1), out)
+    assert out.tolist() == [12, 12, 11]
+    for wrong in (rooms, None), (rooms[:2], None, out), (rooms, None, out.double()), (rooms, None, out[::2]):
+        with pytest.raises(TypeError):
+            _use_rooms(1, *wrong)
 
 
 def test_python_threads_can_call_at_once():
@@ -104,7 +132,7 @@ def test_wild_keys_on_both_sides_of_the_mild_limit(factor, sign):
     _, _, k, v = inputs()
     edge = factor * bi_wkv_chunks.MILD * torch.linspace(-1, 1, 16)
     tensors = sign * edge / bi_wkv_chunks.CHUNKS[-2], edge, 40 * k, v
-    assert bi_wkv_chunks.plan(*tensors[:2], 600)[2] == (factor < 1)
+    assert bi_wkv_chunks.plan(*tensors[:2], 600).mild == (factor < 1)
     wide = [x.double().requires_grad_() for x in tensors]
     y, gy = portable.bi_wkv(*wide), inputs(1)[3]
     assert relative_error(bi_wkv.scan(*tensors), y) < 1e-5
@@ -183,5 +211,5 @@ def test_a_damaged_cache_is_written_anew(tmp_path, monkeypatch):
         (file,) = tmp_path.rglob(f"*.{suffix}")
         file.write_bytes(file.read_bytes()[:99])
         runs = torch.zeros(3)
-        launch.Kernel(_count.function)(2, 0, runs)
+        launch.Kernel(_count.function)(2, runs)
         assert runs.tolist() == [1, 1, 0] and launch.Kernel(_count.function).code().is_ready()

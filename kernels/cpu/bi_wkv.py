@@ -6,129 +6,135 @@ sums that enter it from both sides. A task is one chunk. `bi_wkv_chunks` has tho
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .runtime.access import load, store
-from .runtime.launch import Kernel, inline
+from .runtime.launch import Kernel, Task, inline
 from .runtime.memory import crop_lanes, empty, empty_like, pad_lanes
+from .runtime.parameters import Scratch
 from .runtime.simd import LANES, Doubles, Floats, exp, maximum
 from .steps import moments
-from .steps.bi_wkv_chunks import SCRATCH, chain, plan, replay_chunk, slot, summarise_chunk
+from .steps.bi_wkv_chunks import TOKENS, Chunks, chain, plan, replay_chunk, slot, summarise_chunk
 from .steps.log_sums import LOWEST_KEY, SUM, load_sum, pack, replay, summarise
 from .steps.moments import MOMENTS
 
 
+class _Inputs(NamedTuple):
+    w: Floats
+    u: Floats
+    k: Floats
+    v: Floats
+
+
+class _Adjoint(NamedTuple):
+    """The scan of the backward pass, which is the same one, as K is symmetric."""
+
+    tokens: Floats
+    sums: Doubles
+    scales: Floats  # of each chunk's tokens
+
+
 @inline
-def _chunk(task: int, T: int, C: int, L: int) -> tuple[int, int, int]:
+def _chunk(task: Task, chunks: Chunks) -> tuple[int, int, int]:
     """Where the chunk starts in memory, where it starts in its sequence, and its length."""
-    item, index = divmod(task, -(-T // L))
+    T, C, L, each, _ = chunks
+    item, index = divmod(task.number, each)
     return (item * T + index * L) * C, index * L, min(L, T - index * L)
 
 
 @Kernel
-def _summarise(
-    task: int, tokens: Floats, w: Floats, k: Floats, v: Floats, sums: Doubles, T: int, C: int, L: int, mild: int
-) -> None:
-    at, start, _ = _chunk(task, T, C, L)
-    summarise_chunk(sums, tokens, w, k + at, v + at, task // -(-T // L), start, T, C, L, mild)
+def _summarise(task: Task, x: _Inputs, chunks: Chunks, sums: Doubles, tokens: Scratch) -> None:
+    at, start, _ = _chunk(task, chunks)
+    summarise_chunk(sums, tokens, x.w, x.k + at, x.v + at, task.number // chunks.each, start, chunks)
 
 
 @Kernel
-def _replay(
-    task: int, tokens: Floats, w: Floats, u: Floats, k: Floats, v: Floats, sums: Doubles, y: Floats,
-    T: int, C: int, L: int, mild: int,
-) -> None:  # fmt: skip
-    at, start, _ = _chunk(task, T, C, L)
-    replay_chunk(y + at, sums, tokens, w, u, k + at, v + at, task // -(-T // L), start, T, C, L, mild)
+def _replay(task: Task, x: _Inputs, chunks: Chunks, sums: Doubles, y: Floats, tokens: Scratch) -> None:
+    at, start, _ = _chunk(task, chunks)
+    replay_chunk(y + at, sums, tokens, x.w, x.u, x.k + at, x.v + at, task.number // chunks.each, start, chunks)
 
 
 @Kernel
-def _summarise_moments(
-    task: int, tokens: Floats, w: Floats, k: Floats, v: Floats, out: Doubles, T: int, C: int, L: int, mild: int
-) -> None:
-    at, start, count = _chunk(task, T, C, L)
+def _summarise_moments(task: Task, x: _Inputs, chunks: Chunks, out: Doubles, tokens: Scratch) -> None:
+    (at, start, count), C = _chunk(task, chunks), chunks.C
     for c in range(0, C, LANES):
-        top = pack(tokens, k + (at + c), v + (at + c), count, C)
-        moments.summarise(out + slot(task, c, C) * MOMENTS, tokens, top, load(w + c), start, count, mild)
+        top, own = pack(tokens, x.k + (at + c), x.v + (at + c), count, C), slot(task.number, c, C)
+        moments.summarise(out + own * MOMENTS, tokens, top, load(x.w + c), start, count, chunks.mild)
 
 
 @Kernel
 def _replay_moments(
-    task: int, tokens: Floats, w: Floats, u: Floats, k: Floats, v: Floats, gy: Floats, entering: Doubles,
-    adjoint_tokens: Floats, adjoint_sums: Doubles, scales: Floats, partial: Floats, T: int, C: int, L: int, mild: int,
+    task: Task, x: _Inputs, chunks: Chunks, gy: Floats, entering: Doubles, adjoint: _Adjoint, shares: Floats,
+    tokens: Scratch, futures: Scratch,
 ) -> None:  # fmt: skip
-    """Gives the chunk's shares of gw and gu, and summarises the adjoint scan: the same one, as K is symmetric."""
-    at, start, count = _chunk(task, T, C, L)
+    """Gives the chunk's shares of gw and gu, and summarises the adjoint scan."""
+    (w, u, k, v), (at, start, count), C, mild = x, _chunk(task, chunks), chunks.C, chunks.mild
     for c in range(0, C, LANES):
-        top, decay, own = pack(tokens, k + (at + c), v + (at + c), count, C), load(w + c), slot(task, c, C)
-        adjoint, scratch = adjoint_tokens + (at + c * count) * 3, tokens + L * SUM
+        top, decay, own = pack(tokens, k + (at + c), v + (at + c), count, C), load(w + c), slot(task.number, c, C)
+        adjoint_tokens, row = adjoint.tokens + (at + c * count) * 3, 2 * task.number * C + c
         origin, top, gw, gu = moments.replay(
-            entering + own * MOMENTS, tokens, top, decay, load(u + c), start, count, mild, scratch,
-            gy + (at + c), C, adjoint,
+            entering + own * MOMENTS, tokens, top, decay, load(u + c), start, count, mild, futures,
+            gy + (at + c), C, adjoint_tokens,
         )  # fmt: skip
-        summarise(adjoint_sums + own * SUM, adjoint, origin, top, decay, start, count, mild)
-        store(scales + (2 * task * C + c), origin)
-        store(scales + (2 * task * C + C + c), top)
-        store(partial + (2 * task * C + c), gw)
-        store(partial + (2 * task * C + C + c), gu)
+        summarise(adjoint.sums + own * SUM, adjoint_tokens, origin, top, decay, start, count, mild)
+        store(adjoint.scales + row, origin)
+        store(adjoint.scales + (row + C), top)
+        store(shares + row, gw)
+        store(shares + (row + C), gu)
 
 
 @Kernel
 def _replay_adjoint(
-    task: int, futures: Floats, w: Floats, u: Floats, k: Floats, v: Floats, tokens: Floats, sums: Doubles,
-    scales: Floats, gk: Floats, gv: Floats, T: int, C: int, L: int, mild: int,
-) -> None:  # fmt: skip
-    at, start, count = _chunk(task, T, C, L)
+    task: Task, x: _Inputs, chunks: Chunks, adjoint: _Adjoint, gk: Floats, gv: Floats, futures: Scratch
+) -> None:
+    (w, u, k, v), (at, start, count), C = x, _chunk(task, chunks), chunks.C
     for c in range(0, C, LANES):
-        adjoint, entering = tokens + (at + c * count) * 3, sums + slot(task, c, C) * SUM
-        origin, top = load(scales + (2 * task * C + c)), load(scales + (2 * task * C + C + c))
-        base = replay(entering, adjoint, origin, top, load(w + c), load(u + c), start, count, mild, futures)
+        tokens, entering = adjoint.tokens + (at + c * count) * 3, adjoint.sums + slot(task.number, c, C) * SUM
+        scales = adjoint.scales + (2 * task.number * C + c)
+        origin, top = load(scales), load(scales + C)
+        base = replay(entering, tokens, origin, top, load(w + c), load(u + c), start, count, chunks.mild, futures)
         for t in range(count):
             here = at + t * C + c
-            p, g, g_times_y = load_sum(adjoint + t * SUM)
+            p, g, g_times_y = load_sum(tokens + t * SUM)
             scale = exp((maximum(LOWEST_KEY, load(k + here)) + base) + p)
             store(gv + here, scale * g)
             store(gk + here, scale * (load(v + here) * g - g_times_y))
 
 
-def _sizes(v: Tensor) -> tuple[int, int, int]:
-    B, *tokens, C = v.shape
-    return B, math.prod(tokens), C
+def _planned(*inputs: Tensor) -> tuple[_Inputs, int, Chunks]:
+    """The inputs in whole vectors, the batch size, and the chunks."""
+    x = _Inputs(*map(pad_lanes, inputs))
+    return x, x.v.shape[0], plan(x.w, x.u, x.v.shape[1:-1].numel())
 
 
 def scan(w: Tensor, u: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """w, u: [C]; k, v: [B, T, C], or maps [B, H, W, C] to be scanned by rows."""
-    channels = len(w)
-    w, u, k, v = map(pad_lanes, (w, u, k, v))
-    B, T, C = _sizes(v)
-    L, chunks, mild = plan(w, u, T)
-    sums, y = empty(B * chunks, 2 * 3 * C, dtype=torch.float64), empty_like(v)
-    _summarise(B * chunks, SCRATCH, w, k, v, sums, T, C, L, mild)
-    chain(sums, B, chunks, C, SUM)
-    _replay(B * chunks, SCRATCH, w, u, k, v, sums, y, T, C, L, mild)
-    return crop_lanes(y, channels)
+    x, B, chunks = _planned(w, u, k, v)
+    tasks = B * chunks.each
+    sums, y = empty(tasks, 2 * 3 * chunks.C, dtype=torch.float64), empty_like(x.v)
+    _summarise(tasks, x, chunks, sums, tokens=TOKENS)
+    chain(sums, B, chunks, SUM)
+    _replay(tasks, x, chunks, sums, y, tokens=TOKENS)
+    return crop_lanes(y, len(w))
 
 
 def scan_backward(w: Tensor, u: Tensor, k: Tensor, v: Tensor, gy: Tensor) -> tuple[Tensor, ...]:
     """The gradients of w, u, k and v."""
-    channels = len(w)
-    w, u, k, v, gy = map(pad_lanes, (w, u, k, v, gy))
-    B, T, C = _sizes(v)
-    L, chunks, mild = plan(w, u, T)
-    tasks = B * chunks
+    x, B, chunks = _planned(w, u, k, v)
+    tasks, C, L = B * chunks.each, chunks.C, chunks.L
     entering, sums = (empty(tasks, 2 * fields * C, dtype=torch.float64) for fields in (5, 3))
-    tokens, scales, partial = empty(B, T, 3 * C), empty(tasks, 2, C), empty(tasks, 2, C)
-    gk, gv = empty_like(v), empty_like(v)
-    _summarise_moments(tasks, L * SUM, w, k, v, entering, T, C, L, mild)
-    chain(entering, B, chunks, C, MOMENTS)
-    _replay_moments(tasks, L * (SUM + MOMENTS), w, u, k, v, gy, entering, tokens, sums, scales, partial, T, C, L, mild)
-    chain(sums, B, chunks, C, SUM)
-    _replay_adjoint(tasks, L * SUM, w, u, k, v, tokens, sums, scales, gk, gv, T, C, L, mild)
-    return tuple(crop_lanes(gradient, channels) for gradient in (partial[:, 0].sum(0), partial[:, 1].sum(0), gk, gv))
+    adjoint, shares = _Adjoint(empty(B, chunks.T, 3 * C), sums, empty(tasks, 2, C)), empty(tasks, 2, C)
+    gk, gv = empty_like(x.v), empty_like(x.v)
+    _summarise_moments(tasks, x, chunks, entering, tokens=L * SUM)
+    chain(entering, B, chunks, MOMENTS)
+    _replay_moments(tasks, x, chunks, pad_lanes(gy), entering, adjoint, shares, tokens=L * SUM, futures=L * MOMENTS)
+    chain(sums, B, chunks, SUM)
+    _replay_adjoint(tasks, x, chunks, adjoint, gk, gv, futures=L * SUM)
+    return tuple(crop_lanes(gradient, len(w)) for gradient in (shares[:, 0].sum(0), shares[:, 1].sum(0), gk, gv))
 
 
 def supports(sizes: Mapping[str, int]) -> bool:

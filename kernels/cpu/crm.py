@@ -3,93 +3,110 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from . import bi_wkv
-from .runtime.access import load, operands, prefetch, store, store_rows
-from .runtime.launch import Constant, Kernel
+from .runtime.access import given, load, prefetch, store, store_rows
+from .runtime.launch import Kernel, Task
 from .runtime.memory import empty, empty_like
-from .runtime.simd import LANES, Doubles, Floats
-from .steps import gated_output, project, shift, shift_backward
-from .steps.bi_wkv_chunks import SCRATCH, chain, plan, replay_chunk, summarise_chunk
+from .runtime.parameters import Constant, Scratch, ScratchOperands
+from .runtime.simd import LANES, Doubles, Floats, Operands
+from .steps import gated_output, project, shift_backward
+from .steps.bi_wkv_chunks import TOKENS, Chunks, chain, plan, replay_chunk, summarise_chunk
 from .steps.log_sums import SUM
 from .steps.matrices import STORE, fetch, in_half, linear, transposed
-from .steps.mixes import mix
-from .steps.shift import next_input, open_window
-from .steps.tile import GROUP, ROOM, TILE, Sums, group, locate, share, sigmoid, task_count, tile_count, whole_vectors
+from .steps.mixes import Mixes, mix, mixes_by
+from .steps.norm import Normed
+from .steps.shift import Window, next_input, open_window, tasks_for, window_on
+from .steps.tile import (
+    GROUP,
+    ROOM,
+    TILE,
+    Sums,
+    group,
+    locate,
+    own_tiles,
+    sigmoid,
+    task_count,
+    tile_count,
+    whole_vectors,
+)
 
 supports = whole_vectors
 
 
+class _Scan(NamedTuple):
+    """What the two passes share."""
+
+    w: Floats
+    u: Floats
+    k: Floats
+    v: Operands
+    r: Operands
+    sums: Doubles
+    chunks: Chunks
+    B: int
+    tokens: Scratch = TOKENS
+
+
 @Kernel
-def _project(
-    task: int, scratch: Floats, x: Floats, gain: Floats, bias: Floats, kernel: Floats, mu: Floats, weights: Floats,
-    w: Floats, k: Floats, v: Floats, r: Floats, sums: Doubles,
-    L: int, mild: int, K: int, H: int, W: int, C: int, half: Constant, tiles: int, tasks: int,
-) -> None:  # fmt: skip
-    T, size, own = H * W, ROOM * C, share(task, tasks, tiles)
-    mixes, panels = operands(scratch + SCRATCH, half), operands(weights, half)
-    window = open_window(operands(scratch + (SCRATCH + 3 * size), half), x, gain, bias, 1, kernel, 0, K, H, W, C, 0)
-    for tile in own:
-        item, first, count = locate(tile, T)
+def _project(task: Task, window: Window, mixes: Mixes, weights: Operands, scan: _Scan, half: Constant) -> None:
+    T, C = scan.chunks.T, scan.chunks.C
+    xk, xv, xr, tiles = mixes.tiles, mixes.tiles + ROOM * C, mixes.tiles + 2 * ROOM * C, own_tiles(task, scan.B, T)
+    open_window(window)
+    for index in tiles:
+        item, first, count = tile = locate(index, T)
         at = (item * T + first) * C
-        keys, values, gates = k + at, operands(v, half) + at, operands(r, half) + at
-        mix(mixes, scratch, 0, window, mu, 3, mu, 0, item, first, count, tile == own.start)
-        linear(keys, mixes, panels, C, C, count, STORE, fetch(keys + TILE * C, C))
-        linear(values, mixes + size, panels + C * C, C, C, count, STORE, fetch(values + TILE * C, C))
-        linear(gates, mixes + 2 * size, panels + 2 * C * C, C, C, count, STORE, next_input(window, item, first))
-        for t in range(0, count, L):
-            summarise_chunk(sums, scratch, w, keys + t * C, values + t * C, item, first + t, T, C, L, mild)
+        k, v = scan.k + at, scan.v + at
+        mix(mixes, window, tile, fresh=index == tiles.start)
+        linear(k, xk, weights, C, C, count, STORE, fetch(k + TILE * C, C))
+        linear(v, xv, weights + C * C, C, C, count, STORE, fetch(v + TILE * C, C))
+        linear(scan.r + at, xr, weights + 2 * C * C, C, C, count, STORE, next_input(window, tile))
+        for t in range(0, count, scan.chunks.L):
+            summarise_chunk(scan.sums, scan.tokens, scan.w, k + t * C, v + t * C, item, first + t, scan.chunks)
 
 
 @Kernel
 def _finish(
-    task: int, scratch: Floats, x: Floats, scale: Floats, w: Floats, u: Floats, weight: Floats,
-    k: Floats, v: Floats, r: Floats, sums: Doubles, y: Floats, scanned: Floats,
-    keep: int, L: int, mild: int, T: int, C: int, half: Constant, tiles: int, tasks: int,
+    task: Task, x: Floats, scale: Floats, weight: Operands, scan: _Scan, y: Floats, scanned: Floats | None,
+    half: Constant, out: Scratch, gated: ScratchOperands,
 ) -> None:  # fmt: skip
-    out, gated = scratch + SCRATCH, operands(scratch + (SCRATCH + TILE * C), half)
-    for tile in share(task, tasks, tiles):
-        item, first, count = locate(tile, T)
+    T, C = scan.chunks.T, scan.chunks.C
+    for index in own_tiles(task, scan.B, T):
+        item, first, count = locate(index, T)
         at = (item * T + first) * C
-        means, values, gates = scanned + at if keep else out, operands(v, half) + at, operands(r, half) + at
-        for t in range(0, count, L):
-            i = t * C
-            replay_chunk(means + i, sums, scratch, w, u, k + (at + i), values + i, item, first + t, T, C, L, mild)
+        means, r = scanned + at if given(scanned) else out, scan.r + at
+        for t in range(0, count, scan.chunks.L):
+            k, v = scan.k + (at + t * C), scan.v + (at + t * C)
+            replay_chunk(means + t * C, scan.sums, scan.tokens, scan.w, scan.u, k, v, item, first + t, scan.chunks)
         for t in range(0, count, GROUP):
             for i in range(t * C, (t + 1) * C, LANES):
-                store_rows(gated + i, sigmoid(group(gates + i, C, count - t)) * group(means + i, C, count - t), C)
-        linear(out, gated, operands(weight, half), C, C, count, STORE, fetch(gates + TILE * C, C))
+                gate = sigmoid(group(r + i, C, count - t), rough=half)
+                store_rows(gated + i, gate * group(means + i, C, count - t), C)
+        linear(out, gated, weight, C, C, count, STORE, fetch(r + TILE * C, C))
         for t in range(0, count * C, C):
             for c in range(0, C, LANES):
                 prefetch(x + (at + TILE * C + t + c))
                 store(y + (at + t + c), load(x + (at + t + c)) + load(scale + c) * load(out + (t + c)))
 
 
-def forward(inputs: Sequence[Tensor], keep: bool, one_hot: bool, dtype: object) -> list[Tensor]:
+def forward(inputs: Sequence[Tensor], keep: bool, one_hot: object, dtype: object) -> list[Tensor]:
     x, gain, bias, scale, kernel, mu, weights, w, u, w_o = inputs
-    (B, H, W, C), K, half, (tiles, tasks) = x.shape, kernel.shape[-1], in_half(dtype, keep), shift.plan(x)
+    (B, H, W, C), half = x.shape, in_half(dtype, keep)
     w, u = w / (H * W), u / (H * W)
-    L, chunks, mild = plan(w, u, H * W, TILE)
-    k, v, r, sums = (
-        empty_like(x),
-        empty_like(x, half),
-        empty_like(x, half),
-        empty(B * chunks, 6 * C, dtype=torch.float64),
-    )
-    tensors = x, gain, bias, kernel, mu, transposed(weights, half), w, k, v, r, sums
-    _project(
-        tasks, SCRATCH + 3 * ROOM * C + shift.scratch_size(x, K), *tensors, L, mild, K, H, W, C, half, tiles, tasks
-    )
-    chain(sums, B, chunks, C, SUM)
-    y, scanned = (
-        (empty_like(x), empty_like(x)) if keep else (k, k)
-    )  # each tile's keys are read before they are replaced
-    tasks, tensors = task_count(tiles), (x, scale, w, u, transposed(w_o, half), k, v, r, sums, y, scanned)
-    _finish(tasks, SCRATCH + 2 * TILE * C, *tensors, keep, L, mild, H * W, C, half, tiles, tasks)
-    return [y, k, v, r, scanned] if keep else [y]
+    chunks = plan(w, u, H * W, TILE)
+    k, v, r = empty_like(x), empty_like(x, half=half), empty_like(x, half=half)
+    scan = _Scan(w, u, k, v, r, empty(B * chunks.each, 6 * C, dtype=torch.float64), chunks, B)
+    window = window_on(Normed(x, gain, bias), kernel)
+    _project(tasks_for(x), window, mixes_by(mu), transposed(weights, half), scan, half=half)
+    chain(scan.sums, B, chunks, SUM)
+    y = empty_like(x) if keep else k  # each tile's keys are read before they are replaced
+    tasks, scanned = task_count(tile_count(x)), empty_like(x) if keep else None
+    _finish(tasks, x, scale, transposed(w_o, half), scan, y, scanned, half=half, out=TILE * C, gated=TILE * C)
+    return [y] if scanned is None else [y, k, v, r, scanned]
 
 
 def kept(inputs: Sequence[Tensor], *options: object) -> list[Tensor]:
@@ -106,6 +123,12 @@ def backward(
     gw, gu, gk, gv = bi_wkv.scan_backward(w / T, u / T, k, v, g_scanned)
     torch.div(gw, T, out=g_w)
     torch.div(gu, T, out=g_u)
-    gx, gs = project.backward(inputs[:3], kernel, (mu, weights), (gk, gv, gr), (g_mu, g_weights), sums)
-    shift_backward.backward(x, (gain, bias, g_gain, g_bias, gy), kernel, gs, gx, g_kernel, sums, learned=needed[4])
+    normed, parameters, parts = (
+        Normed(x, gain, bias),
+        project.Parameters(mu, weights),
+        project.Parameters(g_mu, g_weights),
+    )
+    gx, gs = project.backward(normed, kernel, parameters, (gk, gv, gr), parts, sums)
+    ending = shift_backward.Ending(g_gain, g_bias, gy)
+    shift_backward.backward(normed, kernel, gs, gx, g_kernel if needed[4] else None, sums, ending)
     return [gx, sums.total()]

@@ -7,35 +7,36 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .runtime.launch import Kernel
+from .runtime.launch import Kernel, Task
 from .runtime.memory import empty_like
+from .runtime.parameters import Scratch
 from .runtime.simd import Floats
-from .steps import shift, shift_backward
-from .steps.shift import convolve, enter, open_window
-from .steps.tile import ROOM, Sums, copy, locate, share, tile_count, whole_vectors
+from .steps import shift_backward
+from .steps.norm import Normed
+from .steps.shift import Window, convolve, enter, open_window, tasks_for, window_on
+from .steps.tile import ROOM, Sums, copy, locate, own_tiles, tile_count, whole_vectors
 
 supports = whole_vectors
 
 
 @Kernel
-def _forward(
-    task: int, out: Floats, x: Floats, kernel: Floats, y: Floats, K: int, H: int, W: int, C: int, tiles: int, tasks: int
-) -> None:
-    window, own = open_window(out + ROOM * C, x, x, x, 0, kernel, 0, K, H, W, C, 0), share(task, tasks, tiles)
-    for tile in own:
-        item, first, count = locate(tile, H * W)
-        done = 0
-        while done < count:
-            slot, start, stretch = enter(window, item, first + done, count - done, tile == own.start and done == 0)
+def _forward(task: Task, window: Window, y: Floats, B: int, out: Scratch) -> None:
+    T, C = window.lines * window.length, window.C
+    tiles = own_tiles(task, B, T)
+    open_window(window)
+    for index in tiles:
+        tile, done = locate(index, T), 0
+        while done < tile.pixels:
+            slot, start, stretch = enter(window, tile, done, index == tiles.start)
             convolve(out + done * C, window, slot, start, stretch)
             done += stretch
-        copy(y + (item * H * W + first) * C, out, count * C)
+        copy(y + (tile.item * T + tile.first) * C, out, tile.pixels * C)
 
 
 def forward(inputs: Sequence[Tensor], keep: bool) -> list[Tensor]:
     x, kernel = inputs
-    (_, H, W, C), K, (tiles, tasks), y = x.shape, kernel.shape[-1], shift.plan(x), empty_like(x)
-    _forward(tasks, ROOM * C + shift.scratch_size(x, K), x, kernel, y, K, H, W, C, tiles, tasks)
+    (B, _, _, C), y = x.shape, empty_like(x)
+    _forward(tasks_for(x), window_on(Normed(x), kernel), y, B, out=ROOM * C)
     return [y]
 
 
@@ -46,5 +47,5 @@ def kept(inputs: Sequence[Tensor]) -> list[Tensor]:
 def backward(inputs: Sequence[Tensor], kept: Sequence[Tensor], gy: Tensor, needed: Sequence[bool]) -> list[Tensor]:
     x, kernel = inputs
     sums, gx = Sums(tile_count(x), [kernel]), torch.zeros_like(x)
-    shift_backward.backward(x, (), kernel, gy, gx, sums.parts[0], sums, learned=needed[1], last=False)
+    shift_backward.backward(Normed(x), kernel, gy, gx, sums.parts[0] if needed[1] else None, sums)
     return [gx, sums.total()]

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .runtime.access import load, load_lanes, store
-from .runtime.launch import Kernel
-from .runtime.memory import empty
-from .runtime.simd import LANES, Floats, full
+from .runtime.access import load, load_lanes, load_rows, prefetch, spread, store
+from .runtime.launch import Kernel, Task
+from .runtime.memory import empty, pad_lanes
+from .runtime.parameters import Scratch
+from .runtime.simd import LANES, Floats, sum_rows
 from .steps.tile import share, task_count
 
 REACH = 2  # pixels on each side that an enlarged one draws on
@@ -22,42 +23,47 @@ TAPS = 2 * REACH + 1
 
 @cache
 def _phases(scale: int) -> Tensor:
-    """[scale, TAPS]: the weights of each of the pixels that one becomes, as torch's response to an impulse."""
+    """[2, TAPS, scale²]: the weights down and across of each of the pixels that one becomes, as torch gives them."""
     impulses = torch.eye(TAPS, dtype=torch.float64, device="cpu").view(TAPS, 1, 1, TAPS)
     responses = F.interpolate(impulses, scale_factor=(1, scale), mode="bicubic")
-    return responses[:, 0, 0, REACH * scale : (REACH + 1) * scale].T.float().contiguous()
+    own = responses[:, 0, 0, REACH * scale : (REACH + 1) * scale].float()
+    return pad_lanes(torch.stack([own.repeat_interleave(scale, 1), own.repeat(1, scale)]))
 
 
 @Kernel
 def _forward(
-    task: int, line: Floats, detail: Floats, image: Floats, gain: Floats, phases: Floats, y: Floats,
-    B: int, H: int, W: int, P: int, scale: int, tasks: int,
+    task: Task, detail: Floats, image: Floats, gain: Floats, phases: Floats, y: Floats,
+    B: int, H: int, W: int, P: int, scale: int, lines: Scratch, columns: Scratch, blocks: Scratch,
 ) -> None:  # fmt: skip
-    pitch, S = W + 2 * LANES, P * scale * scale
-    across = line + pitch
-    for index in share(task, tasks, B * H):
+    """A vector holds the block of pixels that one becomes, or a part of it."""
+    area = scale * scale
+    pitch, safe = area + -area % LANES, max(W - -(-LANES // scale), 0) if scale <= LANES else 0
+    for index in share(task, B * H):
         item, row = divmod(index, H)
         for channel in range(P):
-            plane, factor = (item * P + channel) * H, gain[item]
-            for i in range(scale):
+            plane, factor, own = (item * P + channel) * H, gain[item], detail + (index * W * P + channel) * area
+            for tap in range(TAPS):
+                source = image + (plane + min(max(row + tap - REACH, 0), H - 1)) * W
                 for x in range(0, W, LANES):
-                    total = full(0, 1)
-                    for tap in range(TAPS):
-                        source = image + ((plane + min(max(row + tap - REACH, 0), H - 1)) * W + x)
-                        total += phases[i * TAPS + tap] * load_lanes(source, 0, W - x)
-                    store(line + (REACH + x), total)
-                for x in range(REACH):
-                    line[x], line[REACH + W + x] = line[REACH], line[REACH + W - 1]
-                out = y + ((plane + row) * scale + i) * W * scale
-                for j in range(scale):
-                    for x in range(0, W, LANES):
-                        total = full(0, 1)
-                        for tap in range(TAPS):
-                            total += phases[j * TAPS + tap] * load(line + (x + tap))
-                        store(across + x, total)
-                    source = detail + (index * W * S + (channel * scale + i) * scale + j)
-                    for x in range(W):
-                        out[x * scale + j] = across[x] + factor * source[x * S]
+                    store(lines + (tap * (W + LANES) + x), load_lanes(source + x, 0, W - x))
+            for part in range(0, area, LANES):
+                down = load_rows(phases + part, TAPS, pitch)
+                for x in range(W + 2 * REACH):
+                    pixels = spread(lines + min(max(x - REACH, 0), W - 1), TAPS, W + LANES)
+                    store(columns + x * LANES, sum_rows(down * pixels))
+                across = load_rows(phases + (TAPS * pitch + part), TAPS, pitch)
+                for x in range(W):
+                    base = sum_rows(across * load_rows(columns + x * LANES, TAPS, LANES))
+                    prefetch(own + ((x + W) * P * area + part))
+                    extra = load_lanes(own + (x * P * area + part), 0, area - part)
+                    store(blocks + (x * pitch + part), base + factor * extra)
+            for i in range(scale):
+                out, source = y + ((plane + row) * scale + i) * W * scale, blocks + i * scale
+                for x in range(safe):  # what a store writes too much, the next replaces
+                    store(out + x * scale, load(source + x * pitch))
+                for x in range(safe, W):
+                    for j in range(scale):
+                        out[x * scale + j] = source[x * pitch + j]
 
 
 def _scale(detail: Tensor, image: Tensor) -> int:
@@ -73,8 +79,9 @@ def supports(sizes: Mapping[str, int]) -> bool:
 
 def forward(inputs: Sequence[Tensor], keep: bool) -> list[Tensor]:
     (B, P, H, W), scale = inputs[1].shape, _scale(*inputs[:2])
-    tasks, y = task_count(B * H), empty(B, P, scale * H, scale * W)
-    _forward(tasks, 2 * (W + 2 * LANES), *inputs, _phases(scale), y, B, H, W, P, scale, tasks)
+    y, phases = empty(B, P, scale * H, scale * W), _phases(scale)
+    scratch = {"lines": TAPS * (W + LANES), "columns": (W + 2 * REACH) * LANES, "blocks": W * phases.shape[2] + LANES}
+    _forward(task_count(B * H), *inputs, phases, y, B, H, W, P, scale, **scratch)
     return [y]
 
 

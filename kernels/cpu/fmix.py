@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from .runtime.access import load, store
-from .runtime.launch import Kernel
+from .runtime.launch import Kernel, Task
 from .runtime.memory import empty_like
+from .runtime.parameters import Scratch
 from .runtime.simd import LANES, Floats, maximum, where_greater
 from .steps import norm
 from .steps.matrices import STORE, fetch, input_gradient, linear, nothing, transposed, weight_gradient
@@ -24,9 +25,9 @@ supports = whole_vectors
 
 
 @Kernel
-def _forward(task: int, tile: Floats, x: Floats, weight: Floats, y: Floats, rows: int, E: int, tasks: int) -> None:
+def _forward(task: Task, x: Floats, weight: Floats, y: Floats, rows: int, E: int, tile: Scratch, out: Scratch) -> None:
     """LeakyReLU(W x) for each frequency."""
-    out, own = tile + TILE * E, share(task, tasks, rows)
+    own = share(task, rows)
     for first in range(own.start, own.stop, TILE):
         at, count = first * E, min(TILE, own.stop - first)
         copy(tile, x + at, count * E)
@@ -37,11 +38,11 @@ def _forward(task: int, tile: Floats, x: Floats, weight: Floats, y: Floats, rows
 
 @Kernel
 def _backward(
-    task: int, tile: Floats, x: Floats, weight: Floats, y: Floats, g: Floats, g_weight: Floats,
-    rows: int, W: int, E: int, tasks: int, pitch: int,
+    task: Task, x: Floats, weight: Floats, y: Floats, g: Floats, g_weight: Floats, pitch: int,
+    rows: int, W: int, E: int, tile: Scratch, out: Scratch,
 ) -> None:  # fmt: skip
     """Replaces g, the gradient of y, by that of x. A frequency with a mirror image counts twice for the weight."""
-    out, own = tile + TILE * E, share(task, tasks, rows)
+    own = share(task, rows)
     for first in range(own.start, own.stop, TILE):
         at, count = first * E, min(TILE, own.stop - first)
         for t in range(count):
@@ -49,7 +50,7 @@ def _backward(
             for i in range(t * E, (t + 1) * E, LANES):
                 store(tile + i, load(g + (at + i)) * where_greater(load(y + (at + i)), 0, 1, LEAK))
                 store(out + i, load(x + (at + i)) * copies)
-        weight_gradient(g_weight + task * pitch, tile, out, E, E, count)
+        weight_gradient(g_weight + task.number * pitch, tile, out, E, E, count)
         input_gradient(g + at, tile, weight, E, E, count, nothing(x))
 
 
@@ -59,7 +60,7 @@ def forward(inputs: Sequence[Tensor], keep: bool, *options: object) -> list[Tens
     spectrum = spectrum_of(normed)
     rows, E, parts = spectrum.shape[:3].numel(), len(weight), empty_like(spectrum)
     tasks = task_count(math.ceil(rows / LEAST_ROWS), 1)
-    _forward(tasks, 2 * TILE * E, spectrum, transposed(weight), parts, rows, E, tasks)
+    _forward(tasks, spectrum, transposed(weight), parts, rows, E, tile=TILE * E, out=TILE * E)
     filtered = image_of(parts, x.shape[2])
     product = F.gelu(normed) * filtered
     y = norm.forward(product, scale * out_gain, scale * out_bias).add_(x)
@@ -79,7 +80,7 @@ def backward(
     rows, E, W = spectrum.shape[:3].numel(), len(weight), x.shape[2]
     g_parts, sums = spectrum_of(g_product * F.gelu(normed)), Sums(math.ceil(rows / LEAST_ROWS), [weight])
     tensors = spectrum, weight, parts, g_parts, *sums.parts
-    _backward(sums.tasks, 2 * TILE * E, *tensors, rows, W, E, sums.tasks, sums.pitch)
+    _backward(sums.tasks, *tensors, sums.pitch, rows, W, E, tile=TILE * E, out=TILE * E)
     g_normed = torch.ops.aten.gelu_backward(g_product.mul_(filtered), normed).add_(image_of(g_parts, W))
     gx, g_norm = norm.backward(x, gain, g_normed)
     along, total = g_affine.chunk(2)

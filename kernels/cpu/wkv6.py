@@ -8,20 +8,40 @@ at its start. A task is one chunk of a few neighbouring heads, whose states stay
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .runtime.access import load, load_rows, prefetch, spread, store, store_rows
+from .runtime.access import absent, load, load_rows, prefetch, spread, store, store_rows
 from .runtime.lanes import sum_lanes
-from .runtime.launch import Constant, Kernel, inline
+from .runtime.launch import Kernel, Task, inline
 from .runtime.memory import crop_lanes, empty_like, pad_lanes
+from .runtime.parameters import Constant, Scratch
 from .runtime.simd import LANES, Floats, Vec, exp, full, sum_rows, where_greater
-from .steps.recurrence import MAX_W, advance, rate_of
+from .steps.recurrence import MAX_W, Results, Tokens, Workspace, advance, rate_of, workspace
 from .steps.tile import ROOM, TILE, copy, fill
 from .steps.wkv6_chunks import AHEAD, CHUNK, entering_states, plan, task_of, token_at
 
 SPAN = 16  # tokens between the states that backward keeps; those in between are recomputed
+
+
+class _Inputs(NamedTuple):
+    """Or their gradients, with that of u for each chunk."""
+
+    r: Floats
+    k: Floats
+    v: Floats
+    w: Floats
+    u: Floats
+
+
+class _Boundaries(NamedTuple):
+    """For each chunk: the state that enters it, transposed, and the gradient of the one that leaves it, both ways."""
+
+    states_t: Floats
+    adjoints: Floats
+    adjoints_t: Floats
 
 
 @inline
@@ -45,12 +65,12 @@ def _step(state: Floats, q: Floats, a: Floats, b: Vec, d: Floats, N: int) -> Vec
 
 @Kernel
 def _replay(
-    task: int, tiles: Floats, r: Floats, k: Floats, v: Floats, w: Floats, u: Floats, states: Floats, y: Floats,
-    T: int, C: int, N: int, width: int,
+    task: Task, x: _Inputs, states: Floats, y: Floats, T: int, C: int, width: int, work: Workspace,
+    tiles: Scratch, out: Scratch, rates: Scratch,
 ) -> None:  # fmt: skip
-    item, chunk, start, stop, first, channels = task_of(task, T, C, N)
-    size, state = ROOM * channels, states + (chunk * C + first) * N
-    out, rates = tiles + 4 * size, tiles + 5 * size
+    item, chunk, start, stop, first, channels = task_of(task, T, C, work.N)
+    size, state = ROOM * channels, states + (chunk * C + first) * work.N
+    r, k, v, w = tiles, tiles + size, tiles + 2 * size, tiles + 3 * size
     fill(rates, 0.0, channels)
     for position in range(start, stop, TILE):
         count = min(TILE, stop - position)
@@ -58,9 +78,9 @@ def _replay(
             at = (item * T + token_at(position + t, T, width)) * C + first
             for p in range(4):
                 for c in range(0, channels, LANES):
-                    store(tiles + (p * size + t * channels + c), load((r, k, v, w)[p] + (at + c)))
-        inputs = tiles, tiles + size, tiles + 2 * size, tiles + 3 * size
-        advance(out, *inputs, u + first, state, rates, rates + channels, count, channels, N)
+                    store(tiles + (p * size + t * channels + c), load(x[p] + (at + c)))
+        tokens = Tokens(r, k, v, w, offset=absent(w), u=x.u + first, length=count, C=channels)
+        advance(work, tokens, Results(out, q=absent(out), step=channels), state, rates)
         for t in range(count):
             at = (item * T + token_at(position + t, T, width)) * C + first
             for c in range(0, channels, LANES):
@@ -80,9 +100,8 @@ def _step_transposed(new: Floats, old: Floats, q: Floats, a: Floats, b: Vec, d: 
 
 @Kernel
 def _replay_backward(
-    task: int, scratch: Floats, r: Floats, k: Floats, v: Floats, w: Floats, u: Floats, gy: Floats,
-    states_t: Floats, adjoints: Floats, adjoints_t: Floats, gr: Floats, gk: Floats, gv: Floats, gw: Floats, gu: Floats,
-    T: int, C: int, N: Constant, width: int,
+    task: Task, x: _Inputs, gy: Floats, boundaries: _Boundaries, g: _Inputs, T: int, C: int, width: int, N: Constant,
+    ones: Scratch, history: Scratch, kept: Scratch,
 ) -> None:  # fmt: skip
     """With A_t the gradient of S_{t+1}: gr = S_t gy, gk = A_t v, gv = k A_t, gd = rowsum(S_t ⊙ A_t), plus the u terms.
 
@@ -90,10 +109,8 @@ def _replay_backward(
     """
     item, chunk, start, stop, first, channels = task_of(task, T, C, N)
     size, own = channels * N, (chunk * C + first) * N
-    ones, history = scratch, scratch + N
-    kept = history + (SPAN + 1) * size
-    for i in range(0, N, LANES):
-        store(ones + i, full(1, 1))
+    (r, k, v, w, u), (gr, gk, gv, gw, gu), (states_t, adjoints, adjoints_t) = x, g, boundaries
+    fill(ones, 1.0, N)
     u, gu = u + first, gu + (chunk * C + first)
 
     for position in range(start, stop):  # the decays wait in gw for the second pass
@@ -147,33 +164,36 @@ def _replay_backward(
                     store(gu + c, load(gu + c) + through_u * load(kt + i))
 
 
-def _one_way(r: Tensor, k: Tensor, v: Tensor, w: Tensor, u: Tensor, width: int) -> Tensor:
-    _, T, H, N = r.shape
-    _, channels, tasks = plan(r)
-    y = empty_like(r)
-    states = entering_states(k, v, w, width, False)
-    _replay(tasks, (5 * ROOM + 1) * channels + ROOM * LANES, r, k, v, w, u, states, y, T, H * N, N, width)
+def _one_way(x: _Inputs, width: int) -> Tensor:
+    (_, T, H, N), (_, channels, tasks), y = x.r.shape, plan(x.r), empty_like(x.r)
+    states, tile = entering_states(x.k, x.v, x.w, width, adjoint=False), ROOM * channels
+    _replay(tasks, x, states, y, T, H * N, width, workspace(N), tiles=4 * tile, out=tile, rates=channels)
     return y
 
 
-def _one_way_backward(r: Tensor, k: Tensor, v: Tensor, w: Tensor, u: Tensor, gy: Tensor, width: int) -> list[Tensor]:
-    B, T, H, N = r.shape
-    chunks, channels, tasks = plan(r)
-    states, adjoints = entering_states(k, v, w, width, False), entering_states(r, gy, w, width, True)
-    gradients, gu = [empty_like(r) for _ in range(4)], r.new_zeros(B * chunks, H, N)
-    scratch = N + (SPAN + 2 + min(T, CHUNK) // SPAN) * channels * N
-    boundaries = states.mT.contiguous(), adjoints, adjoints.mT.contiguous()
-    _replay_backward(tasks, scratch, r, k, v, w, u, gy, *boundaries, *gradients, gu, T, H * N, N, width)
+def _one_way_backward(x: _Inputs, gy: Tensor, width: int) -> list[Tensor]:
+    (B, T, H, N), (chunks, channels, tasks) = x.r.shape, plan(x.r)
+    states = entering_states(x.k, x.v, x.w, width, adjoint=False)
+    adjoints = entering_states(x.r, gy, x.w, width, adjoint=True)
+    gradients, gu = [empty_like(gy) for _ in range(4)], gy.new_zeros(B * chunks, H, N)
+    boundaries, state = _Boundaries(states.mT.contiguous(), adjoints, adjoints.mT.contiguous()), channels * N
+    _replay_backward(
+        tasks, x, gy, boundaries, _Inputs._make([*gradients, gu]), T, H * N, width, N=N,
+        ones=N, history=(SPAN + 1) * state, kept=(min(T, CHUNK) // SPAN + 1) * state,
+    )  # fmt: skip
     return [*gradients, gu.sum(0)]
+
+
+def _without_bonus(x: _Inputs) -> _Inputs:
+    return x._replace(u=torch.zeros_like(x.u))
 
 
 def scan(r: Tensor, k: Tensor, v: Tensor, w: Tensor, u: Tensor, bidirectional: bool, width: int) -> Tensor:
     """r, k, v, w: [B, T, H, N]; u: [H, N]. The tokens are a row-major map of `width`, scanned column by column."""
-    N = r.shape[-1]
-    r, k, v, w, u = map(pad_lanes, (r, k, v, w, u))
-    y = _one_way(r, k, v, w, u, width)
+    N, x = r.shape[-1], _Inputs(*map(pad_lanes, (r, k, v, w, u)))
+    y = _one_way(x, width)
     if bidirectional:
-        y += _one_way(r, k, v, w, torch.zeros_like(u), -width)
+        y += _one_way(_without_bonus(x), -width)
     return crop_lanes(y, N)
 
 
@@ -181,13 +201,10 @@ def scan_backward(
     r: Tensor, k: Tensor, v: Tensor, w: Tensor, u: Tensor, gy: Tensor, bidirectional: bool, width: int
 ) -> tuple[Tensor, ...]:
     """The gradients of r, k, v, w and u."""
-    N = r.shape[-1]
-    r, k, v, w, u, gy = map(pad_lanes, (r, k, v, w, u, gy))
-    gradients = _one_way_backward(r, k, v, w, u, gy, width)
+    N, x, gy = r.shape[-1], _Inputs(*map(pad_lanes, (r, k, v, w, u))), pad_lanes(gy)
+    gradients = _one_way_backward(x, gy, width)
     if bidirectional:
-        for total, part in zip(
-            gradients[:4], _one_way_backward(r, k, v, w, torch.zeros_like(u), gy, -width), strict=False
-        ):
+        for total, part in zip(gradients[:4], _one_way_backward(_without_bonus(x), gy, -width), strict=False):
             total += part
     return tuple(crop_lanes(gradient, N) for gradient in gradients)
 

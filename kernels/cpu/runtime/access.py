@@ -9,7 +9,7 @@ from numba.extending import intrinsic
 
 from .simd import I32, LANES, BFloat16, Floats, Operands, PointerType, Vec, VecType, call, repeat, rows_of
 
-_BFLOAT16, _PAIR = types.uint16, types.int32  # what stands for one bfloat16, and for two
+BFLOAT16, _PAIR = types.uint16, types.int32  # what stands for one bfloat16, and for two
 _SHORTS, _WORDS = ir.VectorType(ir.IntType(16), LANES), ir.VectorType(I32, LANES)
 
 
@@ -17,10 +17,16 @@ def _cast(context: Any, b: Any, signature: Any, args: Any) -> Any:
     return b.bitcast(args[0], context.get_value_type(signature.return_type))
 
 
-@intrinsic(prefer_literal=True)
-def operands(_: Any, pointer: Floats, half: Any) -> Operands:
-    """The same memory, as bfloat16 if the constant `half` is set."""
-    return PointerType(_BFLOAT16 if half.literal_value else types.float32)(pointer, half), _cast
+@intrinsic
+def given(_: Any, pointer: Operands) -> Any:
+    """Whether the kernel's caller gave this pointer, and not None."""
+    return types.boolean(pointer), lambda context, b, signature, args: cgutils.is_not_null(b, args[0])
+
+
+@intrinsic
+def absent(_: Any, other: Operands) -> Operands:
+    """A pointer of another's type that is not `given`."""
+    return other(other), lambda context, b, signature, args: args[0].type(None)
 
 
 @intrinsic
@@ -31,14 +37,14 @@ def like(_: Any, pointer: Floats, other: Operands) -> Operands:
 
 @intrinsic
 def floats(_: Any, pointer: Operands) -> Floats:
-    """Undoes `operands` and `words`."""
+    """The same memory, as float32."""
     return PointerType(types.float32)(pointer), _cast
 
 
 @intrinsic
 def words(_: Any, pointer: Operands) -> Any:
     """The same memory in units of 32 bits, as `multiply_add` takes them."""
-    return PointerType(_PAIR if pointer.dtype == _BFLOAT16 else pointer.dtype)(pointer), _cast
+    return PointerType(_PAIR if pointer.dtype == BFLOAT16 else pointer.dtype)(pointer), _cast
 
 
 @intrinsic
@@ -47,7 +53,7 @@ def per_word(_: Any, pointer: Operands) -> Any:
 
 
 def _vec(pointer: Any, rows: int = 1) -> VecType:
-    return VecType(types.float32 if pointer.dtype == _BFLOAT16 else pointer.dtype, rows)
+    return VecType(types.float32 if pointer.dtype == BFLOAT16 else pointer.dtype, rows)
 
 
 def _addresses(b: Any, pointer: Any, rows: int, stride: Any) -> list[Any]:
@@ -60,13 +66,22 @@ def _diverted(b: Any, addresses: list[Any], count: Any, spare: Any) -> list[Any]
     return [b.select(b.icmp_signed(">", count, count.type(i)), at, spare) for i, at in enumerate(addresses)]
 
 
-def _load(b: Any, pointer: Any, addresses: list[Any]) -> Any:
-    # Keeps LLVM from unrolling the loops around vector code, most of which run one to six times.
+def _keep_loops(b: Any) -> None:
     b.function.attributes.add("optsize")
+
+
+@intrinsic
+def keep_loops(_: Any) -> Any:
+    """Keeps LLVM from unrolling a function's loops, most of which run one to six times. A load of its own does too."""
+    return types.void(), lambda context, b, signature, args: _keep_loops(b)
+
+
+def _load(b: Any, pointer: Any, addresses: list[Any]) -> Any:
+    _keep_loops(b)
     row = _vec(pointer).row
 
     def one(at: Any) -> Any:
-        if pointer.dtype != _BFLOAT16:
+        if pointer.dtype != BFLOAT16:
             return b.load(b.bitcast(at, row.as_pointer()), align=4)
         wide = b.zext(b.load(b.bitcast(at, _SHORTS.as_pointer()), align=2), _WORDS)
         return b.bitcast(b.shl(wide, _WORDS([16] * LANES)), row)
@@ -77,7 +92,7 @@ def _load(b: Any, pointer: Any, addresses: list[Any]) -> Any:
 def _store(b: Any, pointer: Any, addresses: list[Any], value: Any) -> None:
     for i, at in enumerate(addresses):
         row = b.extract_value(value, i)
-        if pointer.dtype == _BFLOAT16:
+        if pointer.dtype == BFLOAT16:
             row = b.bitcast(call(b, "x86.avx512bf16.cvtneps2bf16.512", ir.VectorType(BFloat16(), LANES), row), _SHORTS)
         b.store(row, b.bitcast(at, row.type.as_pointer()), align=2)
 
@@ -147,15 +162,18 @@ def store_first(_: Any, pointer: Operands, x: Vec, stride: Any, count: Any) -> A
 
 @intrinsic
 def push(_: Any, target: Any, previous: Any, x: Vec) -> Any:
-    """Stores a row as `words`. A pair takes it as its second number, after the second of the `previous` pair."""
+    """Stores rows end to end as `words`. A pair takes its number second, after the second of the `previous` pair."""
 
     def generate(context: Any, b: Any, signature: Any, args: Any) -> None:
-        value = args[2]
+        value, stride = args[2], ir.IntType(64)(LANES)
         if target.dtype == _PAIR:
-            rounded = b.add(b.bitcast(b.extract_value(value, 0), _WORDS), _WORDS([0x8000] * LANES))
-            first = b.lshr(b.extract_value(_load(b, previous, [args[1]]), 0), _WORDS([16] * LANES))
-            value = cgutils.pack_array(b, [b.or_(b.and_(rounded, _WORDS([-0x10000] * LANES)), first)])
-        _store(b, target, [args[0]], value)
+            before, pairs = _load(b, previous, _addresses(b, args[1], x.rows, stride)), []
+            for i in range(x.rows):
+                rounded = b.add(b.bitcast(b.extract_value(value, i), _WORDS), _WORDS([0x8000] * LANES))
+                first = b.lshr(b.extract_value(before, i), _WORDS([16] * LANES))
+                pairs.append(b.or_(b.and_(rounded, _WORDS([-0x10000] * LANES)), first))
+            value = cgutils.pack_array(b, pairs)
+        _store(b, target, _addresses(b, args[0], x.rows, stride), value)
 
     return types.void(target, previous, x), generate
 
@@ -208,6 +226,6 @@ def prefetch(_: Any, pointer: Operands) -> Any:
     """Asks for a cache line ahead of its use. Any address is safe."""
 
     def generate(context: Any, b: Any, signature: Any, args: Any) -> None:
-        call(b, "prefetch.p0", ir.VoidType(), b.bitcast(args[0], cgutils.voidptr_t), I32(0), I32(2), I32(1))
+        call(b, "prefetch.p0", ir.VoidType(), b.bitcast(args[0], cgutils.voidptr_t), I32(0), I32(3), I32(1))
 
     return types.void(pointer), generate

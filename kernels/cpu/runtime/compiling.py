@@ -16,10 +16,10 @@ _SOURCES = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).pa
 
 
 class Code:
-    """A function that returns nothing, for one list of Numba's types."""
+    """A function that returns nothing, for one list of Numba's types. It is called as in C, or in Numba's way."""
 
-    def __init__(self, function: Any, arguments: list[Any]) -> None:
-        self.function, self.signature = function, numba.void(*arguments)
+    def __init__(self, function: Any, arguments: list[Any], *, from_c: bool = False) -> None:
+        self.function, self.signature, self._from_c = function, numba.void(*arguments), from_c
         # Numba notices edits to the function's own file only, so a digest of all the kernels goes into the cache's
         # name. So do the types: two processes that added different ones to a shared index at once could swap them.
         self.name = f"{function.__name__}_{hashlib.sha256(_SOURCES + repr(arguments).encode()).hexdigest()[:8]}"
@@ -27,7 +27,7 @@ class Code:
         self._address = 0
 
     def address(self) -> int:
-        """Of the C function, which is compiled now if it has to be."""
+        """Of the function, which is compiled now if it has to be."""
         if not self._address:
             self._compile()
         return self._address
@@ -47,8 +47,7 @@ class Code:
                 cache.flush()
             return False
         if found is not None:
-            self._owner = found.library
-            self._address = found.library.get_pointer_to_function(found.fndesc.llvm_cfunc_wrapper_name)
+            self._adopt(found)
         return found is not None
 
     @global_compiler_lock
@@ -65,7 +64,14 @@ class Code:
         if self.is_ready():
             return
         try:
-            self._owner = numba.cfunc(self.signature, cache=self.cache() is not None, **OPTIONS)(self.function)
+            compiled = numba.njit(self.signature, cache=self.cache() is not None, **self._options())(self.function)
         except OSError:  # a full disk
-            self._owner = numba.cfunc(self.signature, **OPTIONS)(self.function)
-        self._address = self._owner.address
+            compiled = numba.njit(self.signature, **self._options())(self.function)
+        self._adopt(compiled.overloads[self.signature.args])
+
+    def _options(self) -> dict[str, Any]:
+        return {**OPTIONS, "no_cpython_wrapper": True, "no_cfunc_wrapper": not self._from_c}
+
+    def _adopt(self, compiled: Any) -> None:
+        name = compiled.fndesc.llvm_cfunc_wrapper_name if self._from_c else compiled.fndesc.llvm_func_name
+        self._owner, self._address = compiled.library, compiled.library.get_pointer_to_function(name)

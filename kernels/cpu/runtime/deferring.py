@@ -1,7 +1,4 @@
-"""Lets a small job finish on plain torch, sooner than its kernels would compile, and leaves them to another process.
-
-Run as a module, this is that process. It imports nothing heavy until it knows that it is the only one.
-"""
+"""Lets a small job finish on plain torch, sooner than its kernels would compile, and leaves them to `background`."""
 
 import math
 import os
@@ -12,7 +9,6 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -82,7 +78,7 @@ def _start_compiler(kernels: list[Any], cache: Any) -> None:
     """It outlives this process, and shares neither its output nor its signals."""
     if cache is None:
         return
-    command = [sys.executable, "-P", "-m", __name__, str(Path(cache.cache_path, "compiling.lock"))]
+    command = [sys.executable, "-P", "-m", f"{__package__}.background", str(Path(cache.cache_path, "compiling.lock"))]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     unseen: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "start_new_session": True}
     with suppress(OSError):  # the job is done, and the next one will try again
@@ -90,19 +86,3 @@ def _start_compiler(kernels: list[Any], cache: Any) -> None:
         assert pipe is not None
         with pipe:
             pickle.dump(kernels, pipe)
-
-
-def _compile(lock: str) -> None:
-    from filelock import FileLock
-
-    kernels = pickle.load(sys.stdin.buffer)
-    with FileLock(lock, timeout=0):  # a loop over many small jobs must not start a compiler for each
-        from .launch import WORKER
-
-        WORKER.address()
-        for module, name, constants in kernels:
-            getattr(import_module(module), name).code(*constants).address()
-
-
-if __name__ == "__main__":
-    _compile(sys.argv[1])

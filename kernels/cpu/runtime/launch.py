@@ -3,13 +3,14 @@
 Numba's `parallel=True` is not used: it compiles slowly, and its second pool of threads would spin against torch's.
 """
 
+from __future__ import annotations
+
 import ctypes
-import inspect
 import os
 import threading
 from array import array
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from llvmlite import ir
@@ -19,17 +20,17 @@ from numba.extending import intrinsic, register_jitable
 
 from . import deferring
 from .compiling import OPTIONS, Code
-from .simd import LANES, PointerType
+from .parameters import Parameters
+from .simd import LANES
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-Constant: TypeAlias = int  # a kernel is compiled for each value of such a parameter
 
-_TYPES = {"int": types.int64, "Floats": PointerType(types.float32), "Doubles": PointerType(types.float64)}
-_DTYPES = {"int": None, "Constant": None, "Floats": torch.float32, "Doubles": torch.float64}
-_MAX_ARGUMENTS = 30
-# The 64-bit words of a job. The kernel's arguments follow, and then a count of batches taken from each thread's share.
+_MOST_WORDS = 80  # of a kernel's arguments
+# The 64-bit words of a job. After these come the arguments, then a 1 for each that is an offset into scratch memory,
+# and then a count of batches taken from each thread's share.
 _KERNEL, _TASKS, _BATCH, _SCRATCH, _SCRATCH_BYTES, _THREADS, _THREAD_NUMBER, _NEXT_THREAD, _ARGUMENTS = range(9)
-_TAKEN = _ARGUMENTS + _MAX_ARGUMENTS
+_IN_SCRATCH = _ARGUMENTS + _MOST_WORDS
+_TAKEN = _IN_SCRATCH + _MOST_WORDS
 _BATCHES_PER_THREAD = 8  # enough to even out the load; few, so that each thread goes through memory in long runs
 _caller = threading.local()
 
@@ -47,6 +48,13 @@ def _leave_openmp() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_leave_openmp)
+
+
+class Task(NamedTuple):
+    """A kernel's first argument: which of the job's tasks it is to do."""
+
+    number: int
+    total: int
 
 
 def inline(function: _Function) -> _Function:
@@ -71,12 +79,18 @@ def _take(_: Any, job: Any, counter: Any) -> Any:
 
 @intrinsic
 def _call(_: Any, job: Any, task: Any, scratch: Any) -> Any:
-    """Calls the job's kernel. All arguments are 64-bit words, and C functions ignore those they do not take."""
+    """Calls the job's kernel as Numba would: room for a result and for an exception, and then all records' fields.
+
+    Every argument is a 64-bit word, and a function ignores those that it does not take.
+    """
 
     def generate(context: Any, b: Any, signature: Any, args: Any) -> None:
-        words = [b.load(cgutils.gep(b, args[0], i)) for i in range(_ARGUMENTS + _MAX_ARGUMENTS)]
-        arguments = [*args[1:], *words[_ARGUMENTS:]]
-        kind = ir.FunctionType(ir.VoidType(), [word.type for word in arguments])
+        job, task, scratch = args
+        words = [b.load(cgutils.gep(b, job, i)) for i in range(_TAKEN)]
+        pairs = zip(words[_ARGUMENTS:_IN_SCRATCH], words[_IN_SCRATCH:], strict=True)
+        arguments = [cgutils.alloca_once(b, task.type), cgutils.alloca_once(b, task.type), task, words[_TASKS]]
+        arguments += [b.add(word, b.mul(in_scratch, scratch)) for word, in_scratch in pairs]
+        kind = ir.FunctionType(ir.IntType(32), [word.type for word in arguments])
         b.call(b.inttoptr(words[_KERNEL], kind.as_pointer()), arguments)
 
     return types.void(job, types.int64, types.int64), generate
@@ -127,7 +141,7 @@ def _work(job: Any) -> None:
     _swap_float_mode(mode)
 
 
-WORKER = Code(_work, [types.CPointer(types.int64)])
+WORKER = Code(_work, [types.CPointer(types.int64)], from_c=True)
 _Work = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
@@ -142,44 +156,36 @@ def _scratch(threads: int, floats: int) -> torch.Tensor:
 
 
 class Kernel:
-    """Decorates `f(task: int, scratch: Floats, ...)`, whose other parameters are int, Constant, Floats or Doubles.
+    """Decorates `f(task: Task, ...)`, whose other `parameters` are integers, pointers, scratch memory and records.
 
-    `f(tasks, scratch, *arguments)` then runs tasks 0 to `tasks` - 1 in parallel, with tensors for the pointers and
-    `scratch` floats of uninitialised memory for each thread. It is compiled, or read from the cache, on the first call.
+    `f(tasks, ...)` then runs that many tasks in parallel. It is compiled, or read from the cache, on the first call.
+    Constants are given by name.
     """
 
     def __init__(self, function: Callable[..., None]) -> None:
-        self.function = function
-        # As text, which needs `from __future__ import annotations`: to Python, both pointer types are `Any`.
-        self.kinds = [parameter.annotation for parameter in inspect.signature(function).parameters.values()]
-        self.dtypes = [_DTYPES[kind] for kind in self.kinds[2:]]
-        self.constants = [i for i, kind in enumerate(self.kinds[2:]) if kind == "Constant"]
+        self.function, self.parameters = function, Parameters(function)
         self.compiled: dict[tuple[int, ...], Code] = {}
-        assert len(self.dtypes) <= _MAX_ARGUMENTS
+        assert self.parameters.count <= _MOST_WORDS
 
     def code(self, *constants: int) -> Code:
         if constants not in self.compiled:
-            literals = map(types.literal, constants)
-            signature = [next(literals) if kind == "Constant" else _TYPES[kind] for kind in self.kinds]
-            self.compiled.setdefault(constants, Code(self.function, signature))
+            self.compiled.setdefault(constants, Code(self.function, self.parameters.types(constants)))
         return self.compiled[constants]
 
-    def __call__(self, tasks: int, scratch: int, *arguments: Any) -> None:
-        constants = tuple([arguments[i] for i in self.constants])
+    def __call__(self, tasks: int, /, *arguments: Any, **named: Any) -> None:
+        constants = tuple([int(named[name]) for name in self.parameters.constants])
         if deferring.skips(code := self.code(*constants), constants):
             return
+        words, offsets, floats = self.parameters.words(arguments, named)
         threads = torch.get_num_threads() if tasks > 1 else 1  # all or one: OpenMP ends the threads that a job omits
-        memory = _scratch(threads, scratch)
-        address, batch = code.address(), tasks // (threads * _BATCHES_PER_THREAD)
-        words = [address, tasks, max(batch, 1), memory.data_ptr(), 4 * memory.shape[1], threads, 0, 0]
-        for value, dtype in zip(arguments, self.dtypes, strict=True):
-            if dtype is None:
-                words.append(value)
-            elif value.dtype is dtype and value.is_cpu and value.is_contiguous():
-                words.append(value.data_ptr())
-            else:
-                raise TypeError(f"the CPU kernels take contiguous {dtype} tensors, not {value.dtype} on {value.device}")
-        _run(array("q", words + [0] * (_TAKEN + threads - len(words))), threads)
+        memory, job = _scratch(threads, floats), array("q", bytes(8 * (_TAKEN + threads)))
+        job[_KERNEL], job[_TASKS], job[_THREADS] = code.address(), tasks, threads
+        job[_BATCH] = max(tasks // (threads * _BATCHES_PER_THREAD), 1)
+        job[_SCRATCH], job[_SCRATCH_BYTES] = memory.data_ptr(), 4 * memory.shape[1]
+        job[_ARGUMENTS : _ARGUMENTS + len(words)] = array("q", words)
+        for i in offsets:
+            job[_IN_SCRATCH + i] = 1
+        _run(job, threads)
 
 
 def _run(job: array, threads: int) -> None:

@@ -61,7 +61,7 @@ def new_map(*shape: int) -> Tensor:
     return torch.from_numpy(loan)
 
 
-def empty_like(x: Tensor, half: int = 0, spare: int = 0) -> Tensor:
+def empty_like(x: Tensor, *, half: bool = False, spare: int = 0) -> Tensor:
     """With `half`, for pairs of bfloat16. With `spare` floats after the last, it has one axis."""
     return new_map((x.numel() >> half) + spare) if spare or half else new_map(*x.shape)
 

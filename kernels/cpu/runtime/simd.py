@@ -6,20 +6,24 @@ is repeated to fit the other operand. LLVM splits a row to suit the machine: one
 
 import math
 import operator
-from collections.abc import Callable
-from functools import reduce
+from collections.abc import Callable, Sequence
+from functools import cache, reduce
+from itertools import accumulate
 from typing import Any, TypeAlias
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
+from .processor import AVX512
+
 LANES = 16
 Vec: TypeAlias = Any
 Floats: TypeAlias = Any  # float32*, with `pointer + elements` and `pointer[index]`
 Doubles: TypeAlias = Any  # float64*
-Operands: TypeAlias = Any  # float32* or bfloat16*, which loads and stores convert: see `access.operands`
+Operands: TypeAlias = Any  # float32* or bfloat16*, which loads and stores convert
 
 I32 = ir.IntType(32)
 _FUSE = ("contract",)  # a * b + c may become one instruction; nothing is reordered
@@ -107,30 +111,73 @@ def _where_greater(b: Any, x: Any, y: Any, then: Any, otherwise: Any) -> Any:
     return b.select(b.fcmp_ordered(">", x, y), then, otherwise)
 
 
-def _exp(b: Any, x: Any) -> Any:
-    """2^n e^r with |r| <= ln(2) / 2 and a Taylor series. Saturates above, gives 0 below the normal range, keeps NaN."""
-    bits, mantissa, bias, degree = (32, 23, 127, 6) if x.type.element == ir.FloatType() else (64, 52, 1023, 12)
+def _splat(like: Any, value: float) -> Any:
+    return like.type([value] * LANES)
+
+
+def _fma(b: Any, x: Any, y: Any, z: Any) -> Any:
+    return b.fadd(b.fmul(x, y, flags=_FUSE), z, flags=_FUSE)
+
+
+def _polynomial(b: Any, x: Any, coefficients: Sequence[float]) -> Any:
+    """The constant term comes first."""
+    return reduce(lambda p, q: _fma(b, p, x, q), [_splat(x, value) for value in reversed(coefficients)])
+
+
+def _reduced(b: Any, x: Any, octave: float) -> tuple[Any, Any]:
+    """2^n and r, for x = n octave + r with r least. Saturates above, gives 0 below the normal range, and keeps NaN."""
+    bits, mantissa, bias = (32, 23, 127) if x.type.element == ir.FloatType() else (64, 52, 1023)
     integers = ir.VectorType(ir.IntType(bits), LANES)
-
-    def constant(value: float) -> Any:
-        return x.type([value] * LANES)
-
-    def fma(p: Any, q: Any, r: Any) -> Any:
-        return b.fadd(b.fmul(p, q, flags=_FUSE), r, flags=_FUSE)
-
-    low, high = constant(-bias * math.log(2)), constant(bias * math.log(2))
+    low, high = _splat(x, -bias * octave), _splat(x, bias * octave)
     x = _where_greater(b, low, x, low, x)
     x = _where_greater(b, x, high, high, x)
-    rounder = constant(1.5 * 2**mantissa + bias)  # adding it leaves n + bias in the lowest bits
-    rounded = fma(x, constant(1 / math.log(2)), rounder)
-    r = fma(b.fsub(rounded, rounder), constant(-math.log(2)), x)
-    series = reduce(lambda p, q: fma(p, r, q), [constant(1 / math.factorial(i)) for i in range(degree, -1, -1)])
-    return b.fmul(series, b.bitcast(b.shl(b.bitcast(rounded, integers), integers([mantissa] * LANES)), x.type))
+    rounder = _splat(x, 1.5 * 2**mantissa + bias)  # adding it leaves n + bias in the lowest bits
+    rounded = _fma(b, x, _splat(x, 1 / octave), rounder)
+    power = b.bitcast(b.shl(b.bitcast(rounded, integers), integers([mantissa] * LANES)), x.type)
+    return power, _fma(b, b.fsub(rounded, rounder), _splat(x, -octave), x)
 
 
 @intrinsic
 def exp(_: Any, x: Vec) -> Vec:
-    return x(x), rowwise(_exp)
+    """By a Taylor series, to the last bits. It is never infinite."""
+    taylor = [1 / math.factorial(i) for i in range(7 if x.dtype == types.float32 else 13)]
+
+    def emit(b: Any, row: Any) -> Any:
+        power, rest = _reduced(b, row, math.log(2))
+        return b.fmul(_polynomial(b, rest, taylor), power)
+
+    return x(x), rowwise(emit)
+
+
+@cache
+def _near_one(degree: int) -> list[float]:
+    """The polynomial for 2^x within a half of 0, where it has the exact value and slope."""
+    nodes = np.polynomial.chebyshev.chebpts1(degree) / 2  # an odd number of them, so that the middle one is 0
+    slopes = [math.expm1(x * math.log(2)) / x if x else math.log(2) for x in nodes]
+    return [1.0, *np.polynomial.polynomial.polyfit(nodes, slopes, degree - 1).tolist()]
+
+
+@intrinsic
+def exp2(_: Any, x: Vec, rough: Any) -> Vec:
+    """2^x of float32, within 3e-7, or within 2e-4 if the constant `rough` is set. It may be infinite."""
+
+    def generate(context: Any, b: Any, signature: Any, args: Any) -> Any:
+        def near_one(rest: Any) -> Any:
+            return b.select(args[1], _polynomial(b, rest, _near_one(3)), _polynomial(b, rest, _near_one(5)))
+
+        def masked(name: str, first: Any, second: Any) -> Any:
+            all_lanes, nearest = ir.IntType(LANES)(-1), I32(4)
+            return call(b, f"x86.avx512.mask.{name}.ps.512", x.row, first, second, first, all_lanes, nearest)
+
+        def emit(row: Any) -> Any:
+            if AVX512:  # which has both steps as instructions
+                return masked("scalef", near_one(masked("reduce", row, I32(8))), masked("rndscale", row, I32(8)))
+            power, rest = _reduced(b, row, 1.0)
+            return b.fmul(near_one(rest), power)
+
+        return cgutils.pack_array(b, list(map(emit, rows_of(context, b, args[0], x, x))))
+
+    return x(x, types.boolean), generate
 
 
 @intrinsic
@@ -184,8 +231,28 @@ def sum_rows(_: Any, x: Vec) -> Vec:
         def add(rows: list[Any]) -> Any:
             return reduce(lambda p, q: b.fadd(p, q, flags=_FUSE), rows)
 
-        rows = rows_of(context, b, args[0], x, x)  # two chains: most additions fuse with a product, and few wait
-        return cgutils.pack_array(b, [add([add(rows[::2]), add(rows[1::2])])])
+        rows = rows_of(context, b, args[0], x, x)  # a few chains: most additions fuse with a product, and few wait
+        chains = 4 if x.rows >= LANES else 2
+        sums = [add(rows[i::chains]) for i in range(chains)]
+        return cgutils.pack_array(b, [add([add(sums[::2]), add(sums[1::2])])])
+
+    return VecType(x.dtype)(x), generate
+
+
+@intrinsic
+def running_sum(_: Any, x: Vec) -> Vec:
+    """Row i is the sum of the rows up to it."""
+
+    def generate(context: Any, b: Any, signature: Any, args: Any) -> Any:
+        return cgutils.pack_array(b, list(accumulate(rows_of(context, b, args[0], x, x), b.fadd)))
+
+    return x(x), generate
+
+
+@intrinsic
+def last_row(_: Any, x: Vec) -> Vec:
+    def generate(context: Any, b: Any, signature: Any, args: Any) -> Any:
+        return cgutils.pack_array(b, [b.extract_value(args[0], x.rows - 1)])
 
     return VecType(x.dtype)(x), generate
 

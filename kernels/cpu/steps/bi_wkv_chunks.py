@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 from torch import Tensor
 
 from ..runtime.access import load, store
-from ..runtime.launch import Kernel, inline, subroutine
+from ..runtime.launch import Kernel, Task, inline, subroutine
 from ..runtime.simd import LANES, Doubles, Floats, Operands, full, to_double
 from .log_sums import NOTHING, SUM, add, load_sum, pack, replay, store_sum, summarise
 from .moments import load_moments, merge, store_moments
@@ -15,15 +16,24 @@ from .moments import load_moments, merge, store_moments
 CHUNKS = (128, 64, 32, 16, 8)
 MILD = 8  # the limit on |w| L and |u| for one scale per chunk
 STRONG = 400  # the limit on |w| L otherwise, which bounds the rounding of float32 log weights
-SCRATCH = 2 * CHUNKS[0] * SUM
+TOKENS = 2 * CHUNKS[0] * SUM  # floats of scratch memory in which a chunk is summarised or replayed
 
 
-def plan(w: Tensor, u: Tensor, T: int, longest: int = CHUNKS[0]) -> tuple[int, int, bool]:
-    """The chunk length, the chunks per sequence, and whether w and u are mild."""
+class Chunks(NamedTuple):
+    """How sequences of T tokens are cut."""
+
+    T: int
+    C: int
+    L: int
+    each: int  # chunks of a sequence
+    mild: bool  # whether w and u are
+
+
+def plan(w: Tensor, u: Tensor, T: int, longest: int = CHUNKS[0]) -> Chunks:
     decay, bonus = (max(map(abs, x.tolist())) for x in (w, u))
     mild = max(decay * CHUNKS[-2], bonus) <= MILD
     L = next((L for L in CHUNKS if longest >= L and decay * L <= (MILD if mild else STRONG)), CHUNKS[-1])
-    return L, math.ceil(T / L), mild
+    return Chunks(T, w.shape[0], L, math.ceil(T / L), mild)
 
 
 @inline
@@ -34,11 +44,18 @@ def slot(chunk: int, c: int, C: int) -> int:
 
 @subroutine
 def summarise_chunk(
-    sums: Doubles, tokens: Floats, w: Floats, k: Floats, v: Operands,
-    item: int, start: int, T: int, C: int, L: int, mild: int,
-) -> None:  # fmt: skip
+    sums: Doubles,
+    tokens: Floats,
+    w: Floats,
+    k: Floats,
+    v: Operands,
+    item: int,
+    start: int,
+    chunks: Chunks,
+) -> None:
     """Of the chunk at token `start` of a sequence, to which k and v point."""
-    chunk, count = item * -(-T // L) + start // L, min(L, T - start)
+    T, C, L, each, mild = chunks
+    chunk, count = item * each + start // L, min(L, T - start)
     for c in range(0, C, LANES):
         top = pack(tokens, k + c, v + c, count, C)
         summarise(sums + slot(chunk, c, C) * SUM, tokens, full(0, 1), top, load(w + c), start, count, mild)
@@ -46,10 +63,19 @@ def summarise_chunk(
 
 @subroutine
 def replay_chunk(
-    y: Floats, sums: Doubles, tokens: Floats, w: Floats, u: Floats, k: Floats, v: Operands,
-    item: int, start: int, T: int, C: int, L: int, mild: int,
-) -> None:  # fmt: skip
-    chunk, count = item * -(-T // L) + start // L, min(L, T - start)
+    y: Floats,
+    sums: Doubles,
+    tokens: Floats,
+    w: Floats,
+    u: Floats,
+    k: Floats,
+    v: Operands,
+    item: int,
+    start: int,
+    chunks: Chunks,
+) -> None:
+    T, C, L, each, mild = chunks
+    chunk, count = item * each + start // L, min(L, T - start)
     for c in range(0, C, LANES):
         top, entering = pack(tokens, k + c, v + c, count, C), sums + slot(chunk, c, C) * SUM
         replay(entering, tokens, full(0, 1), top, load(w + c), load(u + c), start, count, mild, tokens + L * SUM)
@@ -59,9 +85,9 @@ def replay_chunk(
 
 
 @Kernel
-def _chain(task: int, _: Floats, sums: Doubles, chunks: int, C: int, size: int) -> None:
+def _chain(task: Task, sums: Doubles, chunks: int, C: int, size: int) -> None:
     """A task is one direction of 16 channels."""
-    item, column = divmod(task, 2 * C // LANES)
+    item, column = divmod(task.number, 2 * C // LANES)
     zero = to_double(full(0, 1))
     total = (zero + NOTHING, zero + 1, zero, zero, zero)
     for index in range(chunks):
@@ -77,6 +103,6 @@ def _chain(task: int, _: Floats, sums: Doubles, chunks: int, C: int, size: int) 
             total = merge(total, more)
 
 
-def chain(sums: Tensor, B: int, chunks: int, C: int, size: int) -> None:
+def chain(sums: Tensor, B: int, chunks: Chunks, size: int) -> None:
     """Replaces each chunk's sum, or moments, by all that enters it."""
-    _chain(B * 2 * C // LANES, 0, sums, chunks, C, size)
+    _chain(B * 2 * chunks.C // LANES, sums, chunks.each, chunks.C, size)

@@ -6,22 +6,23 @@ from torch import Tensor
 
 from ..runtime.access import load, store, store_lanes, store_rows
 from ..runtime.lanes import sum_lanes
-from ..runtime.launch import Kernel
+from ..runtime.launch import Kernel, Task
 from ..runtime.memory import empty_like
+from ..runtime.parameters import Scratch
 from ..runtime.simd import LANES, Floats, full
 from .matrices import fetch, input_gradient, weight_gradient
-from .tile import GROUP, TILE, Sums, group, locate, share, sigmoid, tile_count
+from .tile import GROUP, TILE, Sums, group, locate, own_tiles, sigmoid
 
 
 @Kernel
 def _backward(
-    task: int, gate: Floats, scale: Floats, r: Floats, v: Floats, weight: Floats, gy: Floats,
-    gr: Floats, gv: Floats, g_scale: Floats, g_weight: Floats, T: int, C: int, tiles: int, tasks: int, pitch: int,
+    task: Task, scale: Floats, r: Floats, v: Floats, weight: Floats, gy: Floats, gr: Floats, gv: Floats,
+    g_scale: Floats, g_weight: Floats, pitch: int, B: int, T: int, C: int, gate: Scratch, gated: Scratch, g: Scratch,
 ) -> None:  # fmt: skip
     """Takes scale ⊙ W for one matrix, whose gradient gives both of theirs with no second forward product."""
-    gated, g, g_product = gate + TILE * C, gate + 2 * TILE * C, g_weight + task * pitch
-    for tile in share(task, tasks, tiles):
-        item, first, count = locate(tile, T)
+    g_product = g_weight + task.number * pitch
+    for index in own_tiles(task, B, T):
+        item, first, count = locate(index, T)
         at = (item * T + first) * C
         for t in range(0, count, GROUP):
             for c in range(0, C, LANES):
@@ -41,14 +42,14 @@ def _backward(
         for i in range(row * C, (row + 1) * C, LANES):
             total += load(g_product + i) * load(weight + i)
             store(g_product + i, load(g_product + i) * scale[row])
-        store_lanes(g_scale + (task * pitch + row), sum_lanes(total), 1)
+        store_lanes(g_scale + (task.number * pitch + row), sum_lanes(total), 1)
 
 
 def backward(
     scale: Tensor, r: Tensor, v: Tensor, weight: Tensor, gy: Tensor, g_scale: Tensor, g_weight: Tensor, sums: Sums
 ) -> tuple[Tensor, Tensor]:
     """The gradients of r and v. Those of the parameters go to their parts of `sums`."""
-    _, H, W, C = r.shape
-    gr, gv, sizes = empty_like(r), empty_like(r), (H * W, C, tile_count(r), sums.tasks, sums.pitch)
-    _backward(sums.tasks, 3 * TILE * C, scale, r, v, weight, gy, gr, gv, g_scale, g_weight, *sizes)
+    (B, H, W, C), gr, gv = r.shape, empty_like(r), empty_like(r)
+    scratch = dict.fromkeys(("gate", "gated", "g"), TILE * C)
+    _backward(sums.tasks, scale, r, v, weight, gy, gr, gv, g_scale, g_weight, sums.pitch, B, H * W, C, **scratch)
     return gr, gv

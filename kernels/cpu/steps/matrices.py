@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TypeAlias
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +13,6 @@ from ..runtime.access import (
     load_first,
     load_lanes,
     load_rows,
-    operands,
     per_word,
     prefetch,
     spread,
@@ -22,39 +21,55 @@ from ..runtime.access import (
     words,
 )
 from ..runtime.lanes import transpose
-from ..runtime.launch import Constant, Kernel, inline, subroutine
+from ..runtime.launch import Kernel, Task, inline, subroutine
+from ..runtime.parameters import Constant, ScratchOperands
 from ..runtime.processor import COLUMNS, FAST_BFLOAT16, ROWS
 from ..runtime.simd import LANES, Floats, Operands, Vec, full, maximum, multiply_add
 from .tile import share, task_count
 
-# Memory to fetch while a product runs, laid out like its result: a pointer, and the floats between rows and vectors.
-Ahead: TypeAlias = tuple[Floats, int, int]
 STORE, ADD, SQUARED_RELU = range(3)  # what becomes of a product
 
 
-def in_half(dtype: object, keep: bool) -> int:
+class Ahead(NamedTuple):
+    """Memory to fetch while a product runs, laid out like its result."""
+
+    start: Floats
+    row: int  # floats between rows
+    vector: int  # floats between vectors, or 0 to fetch nothing
+
+
+class Strides(NamedTuple):
+    """Of out[M, N] = a[M, K] b[K, N]. Those of a and b count `words`."""
+
+    out_row: int
+    a_row: int
+    a_step: int  # along K
+    b_step: int  # along K
+    b_vector: int
+
+
+def in_half(dtype: object, keep: bool) -> bool:
     """Whether a forward pass that is asked for `dtype` takes bfloat16 operands. Training always takes float32."""
-    return int(FAST_BFLOAT16 and dtype == torch.bfloat16 and not keep)
+    return FAST_BFLOAT16 and dtype == torch.bfloat16 and not keep
 
 
 @Kernel
 def _transpose(
-    task: int, rows: Floats, weight: Floats, out: Floats, N: int, K: int, half: Constant, panels: int, tasks: int
+    task: Task, weight: Floats, out: Floats, N: int, K: int, panels: int, half: Constant, rows: ScratchOperands
 ) -> None:
     depth, pitch = K >> half, -(-K // (LANES << half)) * LANES  # in words
-    for panel in share(task, tasks, panels):
+    for panel in share(task, panels):
         matrix, index = divmod(panel, -(-N // LANES))
         for n in range(LANES):
             source, size = weight + (matrix * N + index * LANES + n) * K, K if index * LANES + n < N else 0
             for k in range(0, pitch << half, LANES):
-                store(operands(rows + n * pitch, half) + k, load_lanes(source + k, 0, size - k))
+                store(rows + ((n * pitch << half) + k), load_lanes(source + k, 0, size - k))
         for k in range(0, depth, LANES):
-            store_first(
-                out + (panel * depth + k) * LANES, transpose(load_rows(rows + k, LANES, pitch)), LANES, depth - k
-            )
+            turned = transpose(load_rows(floats(rows) + k, LANES, pitch))
+            store_first(out + (panel * depth + k) * LANES, turned, LANES, depth - k)
 
 
-def transposed(weight: Tensor, half: int = 0) -> Tensor:
+def transposed(weight: Tensor, half: bool = False) -> Tensor:
     """Contiguous [N, K] matrices in the order [N/16, K, 16] that `linear` reads, with N padded by zeros.
 
     With `half`, each float of the result holds two bfloat16 that follow each other along K.
@@ -63,19 +78,31 @@ def transposed(weight: Tensor, half: int = 0) -> Tensor:
     out = weight.new_empty(*stack, N + -N % LANES, K >> half)
     panels = out.shape[:-1].numel() // LANES
     tasks = task_count(panels, 1) if weight.numel() > 1 << 15 else 1
-    _transpose(tasks, LANES * (K + 2 * LANES), weight, out, N, K, half, panels, tasks)
+    _transpose(tasks, weight, out, N, K, panels, half=half, rows=LANES * (K + 2 * LANES))
     return out
 
 
 @inline
 def fetch(pointer: Operands, step: int) -> Ahead:
     """A tile whose pixels lie `step` numbers apart."""
-    return floats(pointer), step // per_word(pointer), LANES // per_word(pointer)
+    return Ahead(floats(pointer), step // per_word(pointer), LANES // per_word(pointer))
+
+
+@inline
+def part_of(ahead: Ahead, number: int, parts: int, C: int) -> Ahead:
+    """A share of each row of C floats. Requests that come faster than memory can answer are dropped."""
+    return Ahead(ahead.start + (number * C // parts), ahead.row, ahead.vector // parts)
+
+
+@inline
+def beside(ahead: Ahead, C: int, N: int) -> Ahead:
+    """Rows of C floats, for a product whose rows have N."""
+    return Ahead(ahead.start, ahead.row, max(ahead.vector * C // N, 1))
 
 
 @inline
 def nothing(pointer: Operands) -> Ahead:
-    return floats(pointer), 0, 0
+    return Ahead(floats(pointer), 0, 0)
 
 
 @inline
@@ -101,15 +128,15 @@ def _emit_columns(
 
 @inline
 def _panel(
-    out: Operands, a: Floats, b: Floats, M: int, K: int,
-    out_row: int, a_row: int, a_step: int, b_step: int, b_vector: int, finish: int, ahead: Ahead, columns: int,
-) -> None:  # fmt: skip
+    out: Operands, a: Floats, b: Floats, M: int, K: int, strides: Strides, finish: int, ahead: Ahead, columns: int
+) -> None:
     """One to three vectors of every row of a product. `columns` is a constant once this is inlined."""
+    out_row, a_row, a_step, b_step, b_vector = strides
     for m in range(0, M, ROWS):
-        if ahead[2]:
+        if ahead.vector:
             for i in range(m, m + ROWS):
                 for j in range(columns):
-                    prefetch(ahead[0] + (i * ahead[1] + j * ahead[2]))
+                    prefetch(ahead.start + (i * ahead.row + j * ahead.vector))
         upper0 = upper1 = upper2 = lower0 = lower1 = lower2 = full(0, 4)
         for k in range(K):
             left, right = a + (m * a_row + k * a_step), b + k * b_step
@@ -127,52 +154,52 @@ def _panel(
 
 @subroutine
 def matmul(
-    out: Operands, a: Floats, b: Floats, M: int, N: int, K: int,
-    out_row: int, a_row: int, a_step: int, b_step: int, b_vector: int, finish: int, ahead: Ahead,
-) -> None:  # fmt: skip
-    """out[M, N] from a[M, K] b[K, N], which are `words`. It reads a's rows up to the next multiple of 8.
-
-    Strides: of out's rows, of a's rows, of a and b along K, of b's vectors.
-    """
+    out: Operands, a: Floats, b: Floats, M: int, N: int, K: int, strides: Strides, finish: int, ahead: Ahead
+) -> None:
+    """out[M, N] from a[M, K] b[K, N], which are `words`. It reads a's rows up to the next multiple of 8."""
     done, vectors = 0, N // LANES
     while done < vectors:
-        target, right, wanted = out + done * LANES, b + done * b_vector, (ahead[0] + done * ahead[2], *ahead[1:])
+        target, right = out + done * LANES, b + done * strides.b_vector
+        wanted = Ahead(ahead.start + done * ahead.vector, ahead.row, ahead.vector)
         columns = min(2 if vectors - done == 4 else vectors - done, COLUMNS)
         if columns == 3:
-            _panel(target, a, right, M, K, out_row, a_row, a_step, b_step, b_vector, finish, wanted, 3)
+            _panel(target, a, right, M, K, strides, finish, wanted, columns=3)
         elif columns == 2:
-            _panel(target, a, right, M, K, out_row, a_row, a_step, b_step, b_vector, finish, wanted, 2)
+            _panel(target, a, right, M, K, strides, finish, wanted, columns=2)
         else:
-            _panel(target, a, right, M, K, out_row, a_row, a_step, b_step, b_vector, finish, wanted, 1)
+            _panel(target, a, right, M, K, strides, finish, wanted, columns=1)
         done += columns
 
 
 @inline
-def product(
-    out: Operands, a: Operands, b: Operands, M: int, N: int, K: int,
-    out_row: int, a_row: int, b_step: int, b_vector: int, finish: int, ahead: Ahead,
+def strided_linear(
+    y: Operands, y_row: int, x: Operands, x_row: int, weight: Operands,
+    N: int, K: int, count: int, finish: int, ahead: Ahead,
 ) -> None:  # fmt: skip
-    """`matmul` for a row-major a of either type. K and a's stride count numbers, and b's strides count words."""
-    each = per_word(a)
-    matmul(out, words(a), words(b), M, N, K // each, out_row, a_row // each, 1, b_step, b_vector, finish, ahead)
+    """`linear`, given the numbers between the rows of y and of x."""
+    each = per_word(x)
+    strides = Strides(out_row=y_row, a_row=x_row // each, a_step=1, b_step=LANES, b_vector=K // each * LANES)
+    matmul(y, words(x), words(weight), count, N, K // each, strides, finish, ahead)
 
 
 @inline
 def linear(y: Operands, x: Operands, weight: Operands, N: int, K: int, count: int, finish: int, ahead: Ahead) -> None:
     """y[count, N] from x[count, K] Wᵀ, given `transposed(W)`."""
-    product(y, x, weight, count, N, K, N, K, LANES, K // per_word(x) * LANES, finish, ahead)
+    strided_linear(y, N, x, K, weight, N, K, count, finish, ahead)
 
 
 @inline
 def weight_gradient(g_weight: Floats, gy: Floats, x: Floats, N: int, K: int, count: int) -> None:
     """g_weight[N, K] += gyᵀ x."""
-    matmul(g_weight, gy, x, N, K, count, K, 1, N, K, LANES, ADD, nothing(x))
+    strides = Strides(out_row=K, a_row=1, a_step=N, b_step=K, b_vector=LANES)
+    matmul(g_weight, gy, x, N, K, count, strides, ADD, nothing(x))
 
 
 @inline
 def input_gradient(gx: Floats, gy: Floats, weight: Floats, N: int, K: int, count: int, ahead: Ahead) -> None:
     """gx[count, K] = gy W."""
-    matmul(gx, gy, weight, count, K, N, K, N, 1, K, LANES, STORE, ahead)
+    strides = Strides(out_row=K, a_row=N, a_step=1, b_step=K, b_vector=LANES)
+    matmul(gx, gy, weight, count, K, N, strides, STORE, ahead)
 
 
 @inline

@@ -3,145 +3,166 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
-from ..runtime.access import like, load, operands, prefetch, store, store_first
-from ..runtime.launch import Constant, Kernel, inline, subroutine
+from ..runtime.access import given, like, load, per_word, prefetch, store, words
+from ..runtime.launch import Kernel, Task, inline, subroutine
 from ..runtime.memory import empty_like
-from ..runtime.simd import LANES, Floats, Operands, Vec
-from .matrices import ADD, nothing, product
-from .norm import STATISTICS, measure, standard, standard_group, standardise, standardise_backward
+from ..runtime.parameters import Constant, Scratch
+from ..runtime.simd import LANES, Floats, Vec
+from .matrices import ADD, Strides, matmul, nothing
+from .norm import STATISTICS, Normed, measure, standard, standardise, standardise_backward
 from .project_scan import Scanned
-from .tile import GROUP, TILE, Sums, accumulate, copy, group, locate, share, sigmoid, task_count, tile_count
+from .tile import TILE, Sums, Tile, accumulate, locate, own_tiles, sigmoid, task_count, tile_count
 
 SCALE, SKIP, O1, O2, G1, G2, NORM_WEIGHT, NORM_BIAS = range(8)  # the rows of `vectors`
+_AHEAD = 32  # pixels
 
 
-@inline
-def _fetch(first: Operands, second: Operands) -> None:
-    prefetch(first)
-    prefetch(second)
+class Maps(NamedTuple):
+    """Or their gradients."""
+
+    o1: Floats
+    o2: Floats
+    g1: Floats
+    g2: Floats
+
+
+class _Sizes(NamedTuple):
+    B: int
+    H: int
+    W: int
+    C: int
+    N: int
+    run: int
 
 
 @subroutine
-def _complete(
-    out: Floats, o: Operands, q: Operands, states: Floats, run: int, by_columns: int,
-    item: int, first: int, count: int, H: int, W: int, C: int, N: int,
-) -> None:  # fmt: skip
-    """A tile of a scan's output, with what each pixel reads of the state that enters its run."""
-    at, done = (item * H * W + first) * C, 0
-    for i in range(0, count * C, LANES):
-        _fetch(o + (at + TILE * C + i), (q if run < H * W else o) + (at + TILE * C + i))
-        store(out + i, load(o + (at + i)))
+def _complete(scan: Scanned, by_columns: bool, tile: Tile, sizes: _Sizes) -> None:
+    """Adds to a tile of a scan's output what each pixel reads of the state that enters its run."""
+    (item, first, count), (_, H, W, C, N, run), each, done = tile, sizes, per_word(scan.q), 0
     while done < count:
         row, column = divmod(first + done, W)
         position, step, most = (column * H + row, H, W - column) if by_columns else (first + done, 1, count)
         index, offset = divmod(position, run)
         stretch = min(count - done, most, -(-(run - offset) // step))
-        if index:
-            state = states + (item * -(-H * W // run) + index) * C * N
-            for head in range(0, C, N):
-                here = done * C + head
-                product(
-                    out + here,
-                    q + (at + here),
-                    like(state + head * N, q),
-                    stretch,
-                    N,
-                    N,
-                    C,
-                    C,
-                    N,
-                    LANES,
-                    ADD,
-                    nothing(q),
-                )
+        token, apart = (first + done, 1) if given(scan.inputs) else (position, step)
+        token += item * H * W
+        strides = Strides(out_row=apart * scan.step, a_row=apart * C // each, a_step=1, b_step=N, b_vector=LANES)
+        for head in range(0, C if index else 0, N):
+            o, q = scan.o + (token * scan.step + head), scan.q + (token * C + head)
+            state = like(scan.states + ((item * -(-H * W // run) + index) * C + head) * N, q)
+            matmul(o, words(q), words(state), stretch, N, N // each, strides, ADD, nothing(q))
         done += stretch
 
 
-@subroutine
-def _sum_scans(out: Floats, o1: Floats, o2: Floats, vectors: Floats, count: int, C: int) -> None:
-    for c in range(0, C, LANES):
-        first, second = load(vectors + (O1 * C + c)), load(vectors + (O2 * C + c))
-        for i in range(c, count * C, C):
-            store(out + i, first * load(o1 + i) + second * load(o2 + i))
+@inline
+def _next_in_row(token: int, column: int, H: int, W: int) -> tuple[int, int]:
+    """Among pixels that are listed column by column."""
+    return (token + H, column + 1) if column + 1 < W else (token - (W - 1) * H + 1, 0)
 
 
 @inline
-def _value_and_gate(normed: Vec, scanned: Vec, g1: Vec, g2: Vec, row: Floats, C: int) -> tuple[Vec, Vec]:
-    value = load(row + SKIP * C) * normed + load(row + NORM_WEIGHT * C) * scanned + load(row + NORM_BIAS * C)
-    return value, sigmoid(load(row + G1 * C) * g1 + load(row + G2 * C) * g2)
+def _fetch(scan: Scanned, token: int, c: int, C: int) -> None:
+    if per_word(scan.o) == 2:  # o and g together are as large as one of float32
+        prefetch(scan.o + (token * scan.step + 2 * c))
+    else:
+        prefetch(scan.o + (token * scan.step + c))
+        prefetch(scan.g + (token * scan.step + c))
+    if given(scan.q):
+        prefetch(scan.q + (token * C + c))
+
+
+@inline
+def _sum_up(
+    scanned: Floats, gates: Floats, rows: Scanned, columns: Scanned, vectors: Floats, tile: Tile, sizes: _Sizes
+) -> None:
+    """A tile of γ2 ⊙ o1 + γ3 ⊙ o2, and of the scaled gate. The next tile is fetched meanwhile."""
+    (item, first, count), C = tile, sizes.C
+    H, W = (1, sizes.H * sizes.W) if given(columns.inputs) else (sizes.H, sizes.W)
+    column, next_column, start = first % W, (first + _AHEAD) % W, item * H * W
+    token, next_token = start + column * H + first // W, start + next_column * H + (first + _AHEAD) // W
+    for t in range(count):
+        one, other = (start + first + t) * rows.step, token * columns.step
+        for c in range(0, C, LANES):
+            _fetch(rows, start + first + t + _AHEAD, c, C)
+            _fetch(columns, next_token, c, C)
+            row = vectors + c
+            o = load(row + O1 * C) * load(rows.o + (one + c)) + load(row + O2 * C) * load(columns.o + (other + c))
+            g = load(row + G1 * C) * load(rows.g + (one + c)) + load(row + G2 * C) * load(columns.g + (other + c))
+            store(scanned + (t * C + c), o)
+            store(gates + (t * C + c), load(row + SCALE * C) * sigmoid(g, rough=per_word(rows.o) == 2))
+        token, column = _next_in_row(token, column, H, W)
+        next_token, next_column = _next_in_row(next_token, next_column, H, W)
 
 
 @Kernel
 def _forward(
-    task: int, rows: Floats, x: Floats, gain: Floats, bias: Floats, vectors: Floats,
-    o1: Floats, g1: Floats, q1: Floats, states1: Floats, run1: int,
-    o2: Floats, g2: Floats, q2: Floats, states2: Floats, run2: int, y: Floats,
-    keep: int, H: int, W: int, C: int, N: int, half: Constant, tiles: int, tasks: int,
+    task: Task, normed: Normed, vectors: Floats, rows: Scanned, columns: Scanned, y: Floats, sizes: _Sizes,
+    half: Constant, scanned: Scratch, gates: Scratch, of_scans: Scratch, of_x: Scratch,
 ) -> None:  # fmt: skip
-    columns, of_scans, of_x = rows + TILE * C, rows + 2 * TILE * C, rows + (2 * TILE * C + STATISTICS)
-    for tile in share(task, tasks, tiles):
-        item, first, count = locate(tile, H * W)
-        at = (item * H * W + first) * C
-        for scan in range(2):
-            out, o, q, states, run = (columns, o2, q2, states2, run2) if scan else (rows, o1, q1, states1, run1)
-            partial, reading = operands(o, half), operands(q, half)
-            _complete(out, partial, reading, states, run, scan, item, first, count, H, W, C, N)
-            if keep and run < H * W:
-                copy(partial + at, out, count * C)
-        _sum_scans(rows, rows, columns, vectors, count, C)
-        measure(of_scans, rows, count, C)
+    (x, gain, bias), T, C = normed, sizes.H * sizes.W, sizes.C
+    for index in own_tiles(task, sizes.B, T):
+        item, first, count = tile = locate(index, T)
+        at = (item * T + first) * C
+        if given(rows.q):
+            _complete(rows, by_columns=False, tile=tile, sizes=sizes)
+            _complete(columns, by_columns=True, tile=tile, sizes=sizes)
+        _sum_up(scanned, gates, rows, columns, vectors, tile, sizes)
+        measure(of_scans, scanned, count, C)
         measure(of_x, x + at, count, C)
-        first_gate, second_gate = operands(g1, half) + at, operands(g2, half) + at
-        for t in range(0, count, GROUP):
-            for c in range(0, C, LANES):
-                i, left = t * C + c, count - t
-                for row in range(TILE, TILE + GROUP):
-                    _fetch(x + (at + i + row * C), y + (at + i + row * C))
-                    _fetch(first_gate + (i + row * C), second_gate + (i + row * C))
-                normed = standard_group(x + (at + i), of_x + t, C, left) * load(gain + c) + load(bias + c)
-                scanned = standard_group(rows + i, of_scans + t, C, left)
-                gates = group(first_gate + i, C, left), group(second_gate + i, C, left)
-                value, gate = _value_and_gate(normed, scanned, gates[0], gates[1], vectors + c, C)
-                branch = load(vectors + (SCALE * C + c)) * value * gate
-                store_first(y + (at + i), group(x + (at + i), C, left) + branch, C, left)
+        for c in range(0, C, LANES):
+            skip, norm_weight = load(vectors + (SKIP * C + c)), load(vectors + (NORM_WEIGHT * C + c))
+            factor, offset = skip * load(gain + c), skip * load(bias + c) + load(vectors + (NORM_BIAS * C + c))
+            for t in range(count):
+                i = t * C + c
+                prefetch(x + (at + i + TILE * C))
+                value = (
+                    offset
+                    + factor * standard(x + (at + i), of_x + t)
+                    + norm_weight * standard(scanned + i, of_scans + t)
+                )
+                store(y + (at + i), load(x + (at + i)) + value * load(gates + i))
 
 
 @Kernel
 def _backward(
-    task: int, scanned: Floats, x: Floats, gain: Floats, bias: Floats, o1: Floats, o2: Floats, g1: Floats, g2: Floats,
-    vectors: Floats, gy: Floats, gx: Floats, go1: Floats, go2: Floats, gg1: Floats, gg2: Floats, g_vectors: Floats,
-    T: int, C: int, tiles: int, tasks: int, pitch: int,
+    task: Task, normed: Normed, maps: Maps, vectors: Floats, gy: Floats, gx: Floats, g_maps: Maps, g_vectors: Floats,
+    pitch: int, B: int, T: int, C: int, scanned: Scratch, g_scanned: Scratch, of_scans: Scratch, of_x: Scratch,
 ) -> None:  # fmt: skip
-    g_scanned, of_scans, of_x = scanned + TILE * C, scanned + 2 * TILE * C, scanned + (2 * TILE * C + STATISTICS)
-    for tile in share(task, tasks, tiles):
-        item, first, count = locate(tile, T)
+    (x, gain, bias), (o1, o2, g1, g2), g_vectors = normed, maps, g_vectors + task.number * pitch
+    for index in own_tiles(task, B, T):
+        item, first, count = locate(index, T)
         at = (item * T + first) * C
-        _sum_scans(scanned, o1 + at, o2 + at, vectors, count, C)
+        for c in range(0, C, LANES):
+            one, other = load(vectors + (O1 * C + c)), load(vectors + (O2 * C + c))
+            for i in range(c, count * C, C):
+                store(scanned + i, one * load(o1 + (at + i)) + other * load(o2 + (at + i)))
         standardise(scanned, scanned, of_scans, count, C)
         measure(of_x, x + at, count, C)
         for t in range(count):
             for c in range(0, C, LANES):
-                i, row, g_row = at + t * C + c, vectors + c, g_vectors + (task * pitch + c)
-                normed, own = standard(x + i, of_x + t) * load(gain + c) + load(bias + c), load(scanned + (t * C + c))
-                value, gate = _value_and_gate(normed, own, load(g1 + i), load(g2 + i), row, C)
+                i, row, g_row = at + t * C + c, vectors + c, g_vectors + c
+                affine, own = standard(x + i, of_x + t) * load(gain + c) + load(bias + c), load(scanned + (t * C + c))
+                value = load(row + SKIP * C) * affine + load(row + NORM_WEIGHT * C) * own + load(row + NORM_BIAS * C)
+                gate = sigmoid(load(row + G1 * C) * load(g1 + i) + load(row + G2 * C) * load(g2 + i))
                 g_value = load(gy + i) * gate * load(row + SCALE * C)
                 g_gate = g_value * value * (1 - gate)
                 accumulate(g_row + SCALE * C, load(gy + i) * gate * value)
                 accumulate(g_row + NORM_WEIGHT * C, g_value * own)
                 accumulate(g_row + NORM_BIAS * C, g_value)
                 store(g_scanned + (t * C + c), g_value * load(row + NORM_WEIGHT * C))
-                _scale_backward(gx + i, g_row + SKIP * C, g_value, normed, row + SKIP * C)
-                _scale_backward(gg1 + i, g_row + G1 * C, g_gate, load(g1 + i), row + G1 * C)
-                _scale_backward(gg2 + i, g_row + G2 * C, g_gate, load(g2 + i), row + G2 * C)
+                _scale_backward(gx + i, g_row + SKIP * C, g_value, affine, row + SKIP * C)
+                _scale_backward(g_maps.g1 + i, g_row + G1 * C, g_gate, load(g1 + i), row + G1 * C)
+                _scale_backward(g_maps.g2 + i, g_row + G2 * C, g_gate, load(g2 + i), row + G2 * C)
         standardise_backward(g_scanned, scanned, of_scans, count, C)
         for t in range(0, count * C, C):
             for c in range(0, C, LANES):
-                i, g, g_row = at + t + c, load(g_scanned + (t + c)), g_vectors + (task * pitch + c)
-                _scale_backward(go1 + i, g_row + O1 * C, g, load(o1 + i), vectors + (O1 * C + c))
-                _scale_backward(go2 + i, g_row + O2 * C, g, load(o2 + i), vectors + (O2 * C + c))
+                i, g, g_row = at + t + c, load(g_scanned + (t + c)), g_vectors + c
+                _scale_backward(g_maps.o1 + i, g_row + O1 * C, g, load(o1 + i), vectors + (O1 * C + c))
+                _scale_backward(g_maps.o2 + i, g_row + O2 * C, g, load(o2 + i), vectors + (O2 * C + c))
 
 
 @inline
@@ -150,22 +171,24 @@ def _scale_backward(gx: Floats, g_scale: Floats, g: Vec, x: Vec, scale: Floats) 
     store(gx, g * load(scale))
 
 
-def forward(
-    normed: Sequence[Tensor], vectors: Tensor, scans: Sequence[Scanned], N: int, keep: bool, half: int
-) -> Tensor:
-    """`normed` is x with the norm's gain and bias. With `keep`, the scans' outputs are completed in place."""
-    (_, H, W, C), tiles = normed[0].shape, tile_count(normed[0])
-    tasks, y = task_count(tiles), empty_like(normed[0]) if keep or half else scans[0].o
-    arguments = *normed, vectors, *scans[0][:5], *scans[1][:5], y
-    _forward(tasks, 2 * (TILE * C + STATISTICS), *arguments, keep, H, W, C, N, half, tiles, tasks)
+def forward(normed: Normed, vectors: Tensor, scans: Sequence[Scanned], run: int, *, keep: bool, half: bool) -> Tensor:
+    """The scans' outputs are completed in place. Unless they are to be kept, the result then replaces the first."""
+    (B, H, W, C), (rows, columns) = normed.x.shape, scans
+    y, sizes = empty_like(normed.x) if keep else rows.o, _Sizes(B, H, W, C, rows.states.shape[-1], run)
+    _forward(
+        task_count(tile_count(y)), normed, vectors, rows, columns, y, sizes, half=half,
+        scanned=TILE * C, gates=TILE * C, of_scans=STATISTICS, of_x=STATISTICS,
+    )  # fmt: skip
     return y
 
 
 def backward(
-    normed: Sequence[Tensor], maps: Sequence[Tensor], vectors: Tensor, gy: Tensor, g_vectors: Tensor, sums: Sums
-) -> list[Tensor]:
-    """The gradients of LN x and of the maps o1, o2, g1 and g2. That of the vectors goes to its part of `sums`."""
-    _, H, W, C = gy.shape
-    g_maps, sizes = [empty_like(gy) for _ in range(5)], (H * W, C, tile_count(gy), sums.tasks, sums.pitch)
-    _backward(sums.tasks, 2 * (TILE * C + STATISTICS), *normed, *maps, vectors, gy, *g_maps, g_vectors, *sizes)
-    return g_maps
+    normed: Normed, maps: Maps, vectors: Tensor, gy: Tensor, g_vectors: Tensor, sums: Sums
+) -> tuple[Tensor, Maps]:
+    """The gradients of LN x and of the maps. That of the vectors goes to its part of `sums`."""
+    (B, H, W, C), gx, g_maps = gy.shape, empty_like(gy), Maps(*map(empty_like, maps))
+    _backward(
+        sums.tasks, normed, maps, vectors, gy, gx, g_maps, g_vectors, sums.pitch, B, H * W, C,
+        scanned=TILE * C, g_scanned=TILE * C, of_scans=STATISTICS, of_x=STATISTICS,
+    )  # fmt: skip
+    return gx, g_maps

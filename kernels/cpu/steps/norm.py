@@ -2,24 +2,35 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from torch import Tensor
 
 from ..runtime.access import load, load_rows, prefetch, spread, store, store_rows
 from ..runtime.lanes import sum_each, to_rows
-from ..runtime.launch import Kernel, inline, subroutine
+from ..runtime.launch import Kernel, Task, inline, subroutine
 from ..runtime.memory import empty_like
+from ..runtime.parameters import Scratch
 from ..runtime.processor import ROWS
 from ..runtime.simd import LANES, Floats, Vec, full, sqrt
-from .tile import GROUP, TILE, Sums, accumulate, copy, group, locate, share, task_count, tile_count
+from .tile import ROOM, TILE, Sums, accumulate, copy, locate, own_tiles, task_count, tile_count
 
 EPSILON = 1e-5
-INVERSE = TILE + LANES  # statistics are each pixel's mean and, from here on, 1 / its deviation
+INVERSE = ROOM + 8  # statistics are each pixel's mean and, from here on, 1 / its deviation
 STATISTICS = 2 * INVERSE
+
+
+class Normed(NamedTuple):
+    """LN x, which is never stored. Where a step also works without the norm, its parameters may be None."""
+
+    x: Floats
+    gain: Floats | None = None
+    bias: Floats | None = None
 
 
 @subroutine
 def measure(statistics: Floats, x: Floats, count: int, C: int) -> None:
-    """The statistics of a tile. Short loops overlap best."""
+    """The statistics of up to ROOM pixels. Short loops overlap best."""
     each = full(1 / C, 1)
     together, stride = (ROWS, C) if count >= ROWS else (1, 0)
     for start in range(0, count, together):
@@ -45,8 +56,9 @@ def standard(x: Floats, statistics: Floats) -> Vec:
 
 
 @inline
-def standard_group(x: Floats, statistics: Floats, C: int, left: int) -> Vec:
-    return (group(x, C, left) - spread(statistics, GROUP, 1)) * spread(statistics + INVERSE, GROUP, 1)
+def standard_rows(x: Floats, statistics: Floats, C: int) -> Vec:
+    """The same for ROWS pixels."""
+    return (load_rows(x, ROWS, C) - spread(statistics, ROWS, 1)) * spread(statistics + INVERSE, ROWS, 1)
 
 
 @subroutine
@@ -94,11 +106,10 @@ def normalise_backward(
 
 @Kernel
 def _forward(
-    task: int, statistics: Floats, x: Floats, gain: Floats, bias: Floats, y: Floats,
-    T: int, C: int, tiles: int, tasks: int,
-) -> None:  # fmt: skip
-    for tile in share(task, tasks, tiles):
-        item, first, count = locate(tile, T)
+    task: Task, x: Floats, gain: Floats, bias: Floats, y: Floats, B: int, T: int, C: int, statistics: Scratch
+) -> None:
+    for index in own_tiles(task, B, T):
+        item, first, count = locate(index, T)
         at = (item * T + first) * C
         measure(statistics, x + at, count, C)
         for t in range(count):
@@ -110,12 +121,12 @@ def _forward(
 
 @Kernel
 def _backward(
-    task: int, standard: Floats, x: Floats, gain: Floats, gy: Floats, gx: Floats, g_gain: Floats, g_bias: Floats,
-    T: int, C: int, tiles: int, tasks: int, pitch: int,
+    task: Task, x: Floats, gain: Floats, gy: Floats, gx: Floats, g_gain: Floats, g_bias: Floats, pitch: int,
+    B: int, T: int, C: int, standard: Scratch, g: Scratch, statistics: Scratch,
 ) -> None:  # fmt: skip
-    g, statistics, own = standard + TILE * C, standard + 2 * TILE * C, task * pitch
-    for tile in share(task, tasks, tiles):
-        item, first, count = locate(tile, T)
+    own = task.number * pitch
+    for index in own_tiles(task, B, T):
+        item, first, count = locate(index, T)
         at = (item * T + first) * C
         standardise(standard, x + at, statistics, count, C)
         normalise_backward(g, g_gain + own, g_bias + own, gy + at, standard, statistics, gain, count, C)
@@ -123,17 +134,14 @@ def _backward(
 
 
 def forward(x: Tensor, gain: Tensor, bias: Tensor) -> Tensor:
-    (_, H, W, C), tiles = x.shape, tile_count(x)
-    tasks, y = task_count(tiles), empty_like(x)
-    _forward(tasks, STATISTICS, x, gain, bias, y, H * W, C, tiles, tasks)
+    (B, H, W, C), y = x.shape, empty_like(x)
+    _forward(task_count(tile_count(x)), x, gain, bias, y, B, H * W, C, statistics=STATISTICS)
     return y
 
 
 def backward(x: Tensor, gain: Tensor, gy: Tensor) -> list[Tensor]:
     """The gradient of x, and those of the gain and the bias end to end."""
-    (_, H, W, C), tiles = x.shape, tile_count(x)
-    sums, gx = Sums(tiles, [gain, gain]), empty_like(x)
-    _backward(
-        sums.tasks, 2 * TILE * C + STATISTICS, x, gain, gy, gx, *sums.parts, H * W, C, tiles, sums.tasks, sums.pitch
-    )
+    (B, H, W, C), sums, gx = x.shape, Sums(tile_count(x), [gain, gain]), empty_like(x)
+    scratch = {"standard": TILE * C, "g": TILE * C, "statistics": STATISTICS}
+    _backward(sums.tasks, x, gain, gy, gx, *sums.parts, sums.pitch, B, H * W, C, **scratch)
     return [gx, sums.total()]

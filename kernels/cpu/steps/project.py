@@ -3,64 +3,69 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
-from ..runtime.launch import Kernel
+from ..runtime.access import given
+from ..runtime.launch import Kernel, Task
 from ..runtime.memory import empty_like
+from ..runtime.parameters import Scratch
 from ..runtime.simd import Floats
-from . import shift
 from .matrices import fetch, linear_backward
-from .mixes import mix, mix_backward
-from .shift import open_window
-from .tile import ROOM, TILE, Sums, add_columns, copy, locate, share, tile_count
+from .mixes import Mixes, MixGradients, mix, mix_backward, mixes_by
+from .norm import Normed
+from .shift import Window, open_window, window_on
+from .tile import ROOM, TILE, Sums, add_columns, copy, locate, own_tiles
+
+
+class Parameters(NamedTuple):
+    """Of the projections, or their gradients' parts of `Sums`."""
+
+    mu: Tensor
+    weights: Tensor
+    modulation: Tensor | None = None  # rows: α, β and the last projection's bias
+
+
+class _Maps(NamedTuple):
+    first: Floats
+    second: Floats
+    third: Floats
+    fourth: Floats | None = None
+    fifth: Floats | None = None
 
 
 @Kernel
 def _backward(
-    task: int, g: Floats, x: Floats, gain: Floats, bias: Floats, kernel: Floats, mu: Floats, weights: Floats,
-    modulation: Floats, g0: Floats, g1: Floats, g2: Floats, g3: Floats, g4: Floats,
-    gx: Floats, gs: Floats, g_mu: Floats, g_weights: Floats, g_modulation: Floats,
-    modulated: int, add: int, P: int, K: int, H: int, W: int, C: int, tiles: int, tasks: int, pitch: int,
+    task: Task, window: Window, mixes: Mixes, weights: Floats, gradients: _Maps, g_mixes: MixGradients,
+    g_weights: Floats, pitch: int, B: int, g: Scratch,
 ) -> None:  # fmt: skip
-    size, own = ROOM * C, share(task, tasks, tiles)
-    slopes, mixes = g + size, g + 2 * size
-    g_mu, g_weights, g_modulation = g_mu + task * pitch, g_weights + task * pitch, g_modulation + task * pitch
-    window = open_window(mixes + P * size, x, gain, bias, 1, kernel, 0, K, H, W, C, 0)
-    for tile in own:
-        item, first, count = locate(tile, H * W)
-        at = (item * H * W + first) * C
-        mix(mixes, slopes, 1, window, mu, P, modulation, modulated, item, first, count, tile == own.start)
-        for p in range(P):
-            source, mixed = (g0, g1, g2, g3, g4)[p] + at, mixes + p * size
+    T, C, own = window.lines * window.length, window.C, task.number * pitch
+    tiles = own_tiles(task, B, T)
+    open_window(window)
+    for index in tiles:
+        item, first, count = tile = locate(index, T)
+        at = (item * T + first) * C
+        mix(mixes, window, tile, fresh=index == tiles.start)
+        for p in range(mixes.P):
+            source, mixed = gradients[p] + at, mixes.tiles + p * ROOM * C
             copy(g, source, count * C)
             ahead = fetch(source + TILE * C, C)
-            linear_backward(mixed, g_weights + p * C * C, g, mixed, weights + p * C * C, C, C, count, ahead)
-        if modulated:
-            add_columns(g_modulation + 2 * C, g, count, C)
-        mix_backward(gx + at, gs + at, g_mu, g_modulation, mixes, slopes, mu, P, modulation, modulated, add, count, C)
-
-
-def _padded(tensors: Sequence[Tensor], count: int) -> list[Tensor]:
-    """A kernel takes a fixed number of pointers, and leaves the spare ones alone."""
-    return [*tensors, *[tensors[0]] * (count - len(tensors))]
+            linear_backward(mixed, g_weights + (own + p * C * C), g, mixed, weights + p * C * C, C, C, count, ahead)
+        if given(mixes.modulation):
+            add_columns(g_mixes.modulation + (own + 2 * C), g, count, C)
+        mix_backward(mixes, g_mixes, own, at, count, C)
 
 
 def backward(
-    normed: Sequence[Tensor], kernel: Tensor, parameters: Sequence[Tensor], gradients: Sequence[Tensor],
-    parts: Sequence[Tensor], sums: Sums, so_far: Tensor | None = None,
+    normed: Normed, kernel: Tensor, parameters: Parameters, gradients: Sequence[Tensor], parts: Parameters, sums: Sums,
+    so_far: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """The gradient of LN x without the path through the shift, added to that `so_far`, and that of its shifted form.
-
-    `normed` is x with the norm's gain and bias. `parameters` are μ, the weights and any modulation, whose rows are α, β
-    and the last projection's bias. `parts` are theirs of `sums`.
-    """
-    x, P, K, modulated = normed[0], len(gradients), kernel.shape[-1], len(parameters) == 3
-    _, H, W, C = x.shape
-    gx, gs = empty_like(x) if so_far is None else so_far, empty_like(x)
-    tensors = *normed, kernel, *_padded(parameters, 3), *_padded(gradients, 5), gx, gs, *_padded(parts, 3)
-    sizes = P, K, H, W, C, tile_count(x), sums.tasks, sums.pitch
-    _backward(
-        sums.tasks, (P + 2) * ROOM * C + shift.scratch_size(x, K), *tensors, modulated, so_far is not None, *sizes
-    )
+    """The gradient of LN x without the path through the shift, added to that `so_far`, and that of its shifted form."""
+    B, _, _, C = normed.x.shape
+    gx, gs = empty_like(normed.x) if so_far is None else so_far, empty_like(normed.x)
+    window, mixes = window_on(normed, kernel), mixes_by(parameters.mu, parameters.modulation, for_backward=True)
+    g_mixes = MixGradients(gx, gs, parts.mu, parts.modulation, adding=so_far is not None)
+    maps = _Maps(*gradients)
+    _backward(sums.tasks, window, mixes, parameters.weights, maps, g_mixes, parts.weights, sums.pitch, B, g=ROOM * C)
     return gx, gs

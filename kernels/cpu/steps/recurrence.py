@@ -6,16 +6,71 @@ state stays in registers, and decays only once, at the stretch's end.
 
 from __future__ import annotations
 
-from ..runtime.access import load, load_rows, spread, store, store_first, store_rows
-from ..runtime.lanes import sum_each, to_rows
+import math
+from typing import NamedTuple
+
+from ..runtime.access import given, load, load_rows, per_word, spread, store, store_first, store_rows
+from ..runtime.lanes import sum_each
 from ..runtime.launch import inline, subroutine
+from ..runtime.parameters import Scratch
 from ..runtime.processor import ROWS
-from ..runtime.simd import LANES, Floats, Vec, any_nonzero, exp, full, minimum, sum_rows, where_greater
-from .tile import GROUP, accumulate
+from ..runtime.simd import (
+    LANES,
+    Floats,
+    Operands,
+    Vec,
+    any_nonzero,
+    exp,
+    exp2,
+    full,
+    last_row,
+    minimum,
+    running_sum,
+    sum_rows,
+    where_greater,
+)
+from .tile import GROUP, LOG2_E, ROOM, accumulate
 
 MAX_W = 3.5  # the decay is below 1e-14 from here on
-STRETCH = 40.0  # the limit on -ln D, which one token never reaches
+STRETCH = 58.0  # the limit on -log2 D, which one token never reaches
 KEYS = LANES if ROWS == 8 else ROWS  # rows of a state that fit the registers
+_LOG2_LOG2_E = math.log2(LOG2_E)
+
+
+class Workspace(NamedTuple):
+    """For heads of N channels. All but the last two hold 16 channels of each token."""
+
+    N: int
+    halvings: Scratch  # -log2 of the decay
+    decays: Scratch  # log2 D, and then D
+    reading: Scratch  # r ⊙ D
+    writing: Scratch  # k / D
+    bonus: Scratch  # r · u · k
+    partial: Scratch  # y, from the keys so far
+
+
+class Tokens(NamedTuple):
+    """Tiles of ROOM rows by C channels, and the vectors that go with them."""
+
+    r: Floats
+    k: Floats
+    v: Floats
+    w: Floats
+    offset: Floats  # of w, if given
+    u: Floats
+    length: int
+    C: int
+
+
+class Results(NamedTuple):
+    y: Operands
+    q: Operands  # if given: what each token reads of a state from the time when `rates` was zero
+    step: int  # between the rows of y
+
+
+def workspace(N: int) -> Workspace:
+    column = ROOM * LANES
+    return Workspace(N, halvings=column, decays=column, reading=column, writing=column, bonus=ROOM, partial=ROOM * N)
 
 
 @inline
@@ -25,62 +80,101 @@ def rate_of(w: Vec) -> Vec:
 
 
 @inline
-def _bonus(y: Floats, r: Floats, k: Floats, v: Floats, u: Floats, count: int, C: int, N: int) -> None:
-    """y = (r · u · k) v for one head, in whole groups of rows."""
-    for t in range(0, count * C, ROWS * C):
+def _find_bonus(work: Workspace, x: Tokens, head: int) -> None:
+    for t in range(0, x.length, ROWS):
         total = full(0, ROWS)
-        for i in range(0, N, LANES):
-            total += load_rows(r + (t + i), ROWS, C) * load_rows(k + (t + i), ROWS, C) * load(u + i)
-        total = to_rows(sum_each(total), ROWS)
-        for j in range(0, N, LANES):
-            store_rows(y + (t + j), total * load_rows(v + (t + j), ROWS, C), C)
+        for c in range(head, head + work.N, LANES):
+            at = t * x.C + c
+            total += load_rows(x.r + at, ROWS, x.C) * load_rows(x.k + at, ROWS, x.C) * load(x.u + c)
+        store(work.bonus + t, sum_each(total))
 
 
 @inline
-def _rescale(r: Floats, k: Floats, w: Floats, rates: Floats, decays: Floats, start: int, count: int, C: int) -> int:
-    """Prepares 16 channels of the longest stretch from `start`. Returns its end, and leaves each D_t in `decays`."""
-    stop, rate = start, full(0, 1)
-    while stop < count and not any_nonzero(where_greater(rate + load(w + stop * C), STRETCH, 1, 0)):
-        rate += load(w + stop * C)
-        store(decays + (stop + 1) * LANES, rate)
+def _find_halvings(work: Workspace, x: Tokens, c: int, rough: bool) -> None:
+    """Also sums them up as if the tile were one stretch, which it mostly is."""
+    offset, total = (load(x.offset + c) if given(x.offset) else full(0, 1)) * LOG2_E + _LOG2_LOG2_E, full(0, 1)
+    for t in range(0, x.length, GROUP):
+        exponent = load_rows(x.w + (t * x.C + c), GROUP, x.C) * LOG2_E + offset
+        halvings = exp2(minimum(MAX_W * LOG2_E + _LOG2_LOG2_E, exponent), rough)
+        sums = total - running_sum(halvings)
+        store_rows(work.halvings + t * LANES, halvings, LANES)
+        store_rows(work.decays + (t + 1) * LANES, sums, LANES)
+        total = last_row(sums)
+
+
+@inline
+def _is_too_far(logarithm: Vec) -> bool:
+    return any_nonzero(where_greater(-STRETCH, logarithm, 1, 0))
+
+
+@inline
+def _find_stretch(work: Workspace, start: int, count: int) -> int:
+    """The end of the longest one from `start`, up to which `decays` then holds log2 D."""
+    if start == 0 and not _is_too_far(load(work.decays + count * LANES)):
+        return count
+    stop, total = start, full(0, 1)
+    while stop < count and not _is_too_far(total - load(work.halvings + stop * LANES)):
+        total -= load(work.halvings + stop * LANES)
         stop += 1
-    store(decays + start * LANES, full(1, 1))
-    for t in range(start + 1, stop + 1, GROUP):
-        store_rows(decays + t * LANES, exp(-load_rows(decays + t * LANES, GROUP, LANES)), LANES)
-    before = exp(-load(rates))
-    for t in range(start, stop, GROUP):
-        reading = load_rows(r + t * C, GROUP, C) * load_rows(decays + t * LANES, GROUP, LANES)
-        writing = load_rows(k + t * C, GROUP, C) / load_rows(decays + (t + 1) * LANES, GROUP, LANES)
-        store_first(r + t * C, reading, C, stop - t)
-        store_first(w + t * C, reading * before, C, stop - t)
-        store_first(k + t * C, writing, C, stop - t)
-    accumulate(rates, rate)
+        store(work.decays + stop * LANES, total)
     return stop
 
 
-@subroutine
-def advance(
-    y: Floats, r: Floats, k: Floats, v: Floats, w: Floats, u: Floats, state: Floats, rates: Floats, decays: Floats,
-    count: int, C: int, N: int,
-) -> None:  # fmt: skip
-    """The state is [C, N], and `rates` sums -ln of the decays so far. `decays` is ROOM vectors of scratch.
+@inline
+def _rescale(work: Workspace, x: Tokens, out: Results, rates: Floats, c: int, start: int, stop: int) -> None:
+    """Prepares 16 channels of a stretch."""
+    decays, C, before = work.decays, x.C, exp(-load(rates + c))
+    accumulate(rates + c, load(decays + stop * LANES) * (-1 / LOG2_E))
+    store(decays + start * LANES, full(1, 1))
+    for t in range(start, stop, GROUP):
+        after = exp2(load_rows(decays + (t + 1) * LANES, GROUP, LANES), per_word(out.y) == 2)
+        store_rows(decays + (t + 1) * LANES, after, LANES)
+        reading = load_rows(x.r + (t * C + c), GROUP, C) * load_rows(decays + t * LANES, GROUP, LANES)
+        store_rows(work.reading + t * LANES, reading, LANES)
+        store_rows(work.writing + t * LANES, load_rows(x.k + (t * C + c), GROUP, C) / after, LANES)
+        if given(out.q):
+            store_first(out.q + (t * C + c), reading * before, C, stop - t)
 
-    The tiles have ROOM rows. r and k are used up.
-    w is replaced by what each token reads of a state from the time when `rates` was zero.
-    """
-    for i in range(0, count * C, GROUP * LANES):
-        store_rows(w + i, rate_of(load_rows(w + i, GROUP, LANES)), LANES)
-    for head in range(0, C, N):
-        _bonus(y + head, r + head, k + head, v + head, u + head, count, C, N)
-        for c in range(head, head + N, LANES):
+
+@inline
+def _recur(
+    work: Workspace, x: Tokens, out: Results, state: Floats, head: int, key: int, value: int, start: int, stop: int
+) -> None:
+    """One block of a head's state over a stretch: KEYS keys, and 16 values."""
+    N, lane = work.N, key % LANES
+    block, v, y = state + ((head + key) * N + value), x.v + (head + value), out.y + (head + value)
+    s = load_rows(block, KEYS, N)
+    if N == KEYS:
+        for t in range(start, stop):
+            own = load(v + t * x.C)
+            read = sum_rows(spread(work.reading + t * LANES, KEYS, 1) * s)
+            store(y + t * out.step, read + spread(work.bonus + t, 1, 1) * own)
+            s += spread(work.writing + t * LANES, KEYS, 1) * own
+    else:
+        for t in range(start, stop):
+            own, partial = load(v + t * x.C), work.partial + (t * N + value)
+            total = load(partial) if key else spread(work.bonus + t, 1, 1) * own
+            total += sum_rows(spread(work.reading + (t * LANES + lane), KEYS, 1) * s)
+            if key + KEYS == N:
+                store(y + t * out.step, total)
+            else:
+                store(partial, total)
+            s += spread(work.writing + (t * LANES + lane), KEYS, 1) * own
+    store_rows(block, s * spread(work.decays + (stop * LANES + lane), KEYS, 1), N)
+
+
+@subroutine
+def advance(work: Workspace, x: Tokens, out: Results, state: Floats, rates: Floats) -> None:
+    """The state is [C, N], and `rates` sums -ln of the decays so far."""
+    for head in range(0, x.C, work.N):
+        _find_bonus(work, x, head)
+        for keys in range(0, work.N, LANES):
+            _find_halvings(work, x, head + keys, per_word(out.y) == 2)
             start = 0
-            while start < count:
-                stop = _rescale(r + c, k + c, w + c, rates + c, decays, start, count, C)
-                for i in range(c, c + LANES, KEYS):
-                    for j in range(0, N, LANES):
-                        s = load_rows(state + (i * N + j), KEYS, N)
-                        for t in range(start * C, stop * C, C):
-                            accumulate(y + (t + head + j), sum_rows(spread(r + (t + i), KEYS, 1) * s))
-                            s += spread(k + (t + i), KEYS, 1) * load(v + (t + head + j))
-                        store_rows(state + (i * N + j), s * spread(decays + (stop * LANES + i - c), KEYS, 1), N)
+            while start < x.length:
+                stop = _find_stretch(work, start, x.length)
+                _rescale(work, x, out, rates, head + keys, start, stop)
+                for key in range(keys, keys + LANES, KEYS):
+                    for value in range(0, work.N, LANES):
+                        _recur(work, x, out, state, head, key, value, start, stop)
                 start = stop

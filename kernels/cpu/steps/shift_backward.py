@@ -2,20 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
-from ..runtime.access import load, load_rows, store, store_rows
-from ..runtime.launch import Kernel, inline, subroutine
+from ..runtime.access import given, load, load_rows, store, store_rows
+from ..runtime.launch import Kernel, Task, inline, subroutine
+from ..runtime.parameters import Scratch
 from ..runtime.processor import ROWS
 from ..runtime.simd import LANES, Floats, Vec
-from . import shift
-from .norm import STATISTICS, normalise_backward, standardise
-from .shift import Window, convolve, enter, line_at, open_window
-from .tile import ROOM, Sums, add, fill, locate, share, tile_count
+from .norm import STATISTICS, Normed, normalise_backward, standardise
+from .shift import Window, convolve, enter, line_at, open_window, window_on
+from .tile import ROOM, Sums, add, fill, locate, own_tiles
 
 TOGETHER = 7 if ROWS == 8 else ROWS  # taps of a row whose gradients are summed at once
+
+
+class Ending(NamedTuple):
+    """What turns the gradient of LN x into that of x: the norm's parts of `Sums`, and the gradient of the output."""
+
+    g_gain: Floats | None = None
+    g_bias: Floats | None = None
+    gy: Floats | None = None
+
+
+_UNFINISHED = Ending()
 
 
 @inline
@@ -42,34 +53,33 @@ def _correlate(g_taps: Floats, x: Floats, w: Window, slot: int, start: int, coun
 
 @Kernel
 def _backward(
-    task: int, g: Floats, x: Floats, gain: Floats, bias: Floats, kernel: Floats, gs: Floats, gy: Floats,
-    gx: Floats, g_kernel: Floats, g_gain: Floats, g_bias: Floats,
-    normalised: int, learned: int, last: int, K: int, H: int, W: int, C: int, tiles: int, tasks: int, pitch: int,
+    task: Task, normed: Normed, window: Window, gx: Floats, g_kernel: Floats | None, ending: Ending, pitch: int, B: int,
+    g: Scratch, standard: Scratch, affine: Scratch, statistics: Scratch, g_taps: Scratch,
 ) -> None:  # fmt: skip
-    standard, normed, statistics = g + ROOM * C, g + 2 * ROOM * C, g + 3 * ROOM * C
-    g_taps, taps, own, mine = statistics + STATISTICS, K * (K + TOGETHER) * C, task * pitch, share(task, tasks, tiles)
-    window = open_window(g_taps + taps, gs, gs, gs, 0, kernel, 1, K, H, W, C, 0)
-    fill(g_taps, 0.0, taps)
-    for tile in mine:
-        item, first, count = locate(tile, H * W)
-        at, done = (item * H * W + first) * C, 0
+    (x, gain, bias), T, C, K, own = normed, window.lines * window.length, window.C, window.K, task.number * pitch
+    normalised, learned, last, tiles = given(gain), given(g_kernel), given(ending.gy), own_tiles(task, B, T)
+    open_window(window)
+    fill(g_taps, 0.0, K * (K + TOGETHER) * C)
+    for index in tiles:
+        item, first, count = tile = locate(index, T)
+        at, done = (item * T + first) * C, 0
         if normalised and (learned or last):
             standardise(standard, x + at, statistics, count, C)
         if normalised and learned:
             for c in range(0, C, LANES):
                 factor, offset = load(gain + c), load(bias + c)
                 for i in range(c, count * C, C):
-                    store(normed + i, load(standard + i) * factor + offset)
+                    store(affine + i, load(standard + i) * factor + offset)
         while done < count:
-            slot, start, stretch = enter(window, item, first + done, count - done, tile == mine.start and done == 0)
+            slot, start, stretch = enter(window, tile, done, index == tiles.start)
             convolve(g + done * C, window, slot, start, stretch)
             if learned:
-                _correlate(g_taps, (normed if normalised else x + at) + done * C, window, slot, start, stretch)
+                _correlate(g_taps, (affine if normalised else x + at) + done * C, window, slot, start, stretch)
             done += stretch
         add(g if last else gx + at, g, gx + at, count * C)
         if last:
-            normalise_backward(g, g_gain + own, g_bias + own, g, standard, statistics, gain, count, C)
-            add(gx + at, g, gy + at, count * C)
+            normalise_backward(g, ending.g_gain + own, ending.g_bias + own, g, standard, statistics, gain, count, C)
+            add(gx + at, g, ending.gy + at, count * C)
     if learned:
         for c in range(C):
             for across in range(K):
@@ -79,17 +89,15 @@ def _backward(
 
 
 def backward(
-    x: Tensor, norm: Sequence[Tensor], kernel: Tensor, gs: Tensor, gx: Tensor, g_kernel: Tensor, sums: Sums,
-    *, learned: bool, last: bool = True,
+    normed: Normed, kernel: Tensor, gs: Tensor, gx: Tensor, g_kernel: Tensor | None, sums: Sums,
+    ending: Ending = _UNFINISHED,
 ) -> None:  # fmt: skip
-    """Adds the path through the shift to gx, the gradient of LN x. The `last` shift turns it into that of x.
+    """Adds the path through the shift to gx, the gradient of LN x. A branch's last shift is given its `ending`.
 
-    `norm` is its gain and bias, their parts of `sums`, and the gradient of the branch's output; or it is empty.
+    `g_kernel` is the kernel's part of `sums`, or None if it is not learned.
     """
-    _, H, W, C = x.shape
-    K, (gain, bias, g_gain, g_bias, gy) = kernel.shape[-1], norm or [x] * 5
-    scratch = (3 * ROOM + K * (K + TOGETHER)) * C + STATISTICS + shift.scratch_size(x, K)
-    tensors = x, gain, bias, kernel, gs, gy, gx, g_kernel, g_gain, g_bias
+    (B, _, _, C), K, window = gs.shape, kernel.shape[-1], window_on(Normed(gs), kernel, flipped=True)
     _backward(
-        sums.tasks, scratch, *tensors, bool(norm), learned, last, K, H, W, C, tile_count(x), sums.tasks, sums.pitch
-    )
+        sums.tasks, normed, window, gx, g_kernel, ending, sums.pitch, B,
+        g=ROOM * C, standard=ROOM * C, affine=ROOM * C, statistics=STATISTICS, g_taps=K * (K + TOGETHER) * C,
+    )  # fmt: skip

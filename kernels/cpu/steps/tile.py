@@ -6,18 +6,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..runtime.access import load, load_first, store
-from ..runtime.launch import inline, subroutine
+from ..runtime.launch import Task, inline, subroutine
 from ..runtime.processor import ROWS
-from ..runtime.simd import LANES, Floats, Operands, Vec, exp, full
+from ..runtime.simd import LANES, Floats, Operands, Vec, exp2, full
 
 TILE = 64
 ROOM = TILE + 8  # rows of scratch memory for a tile: steps that take several rows at once may go beyond the last
 GROUP = ROWS // 2  # rows that an element-wise step takes at once: one alone would wait on its own long chain
+LOG2_E = 1 / math.log(2)
+
+
+class Tile(NamedTuple):
+    item: int  # of the batch
+    first: int  # pixel of that image
+    pixels: int
 
 
 def whole_vectors(sizes: Mapping[str, int]) -> bool:
@@ -37,7 +45,7 @@ def task_count(tiles: int, per_thread: int = 8) -> int:
 class Sums:
     """The gradients of an operator's parameters, end to end, in one row for each task: no two threads add to the same.
 
-    A kernel runs as `tasks` tasks, each of which adds to `parts[i] + task * pitch` for parameter i.
+    A kernel runs as `tasks` tasks, each of which adds to `parts[i] + task.number * pitch` for parameter i.
     """
 
     def __init__(self, tiles: int, parameters: Sequence[Tensor]) -> None:
@@ -52,15 +60,21 @@ class Sums:
 
 
 @inline
-def share(task: int, tasks: int, tiles: int) -> range:
-    return range(task * tiles // tasks, (task + 1) * tiles // tasks)
+def share(task: Task, count: int) -> range:
+    """A task's part of so many things."""
+    return range(task.number * count // task.total, (task.number + 1) * count // task.total)
 
 
 @inline
-def locate(tile: int, T: int) -> tuple[int, int, int]:
-    """Among images of T pixels: a tile's image, its first pixel there, and how many it has."""
-    item, index = divmod(tile, -(-T // TILE))
-    return item, index * TILE, min(TILE, T - index * TILE)
+def own_tiles(task: Task, B: int, T: int) -> range:
+    return share(task, B * -(-T // TILE))
+
+
+@inline
+def locate(index: int, T: int) -> Tile:
+    """Among images of T pixels."""
+    item, number = divmod(index, -(-T // TILE))
+    return Tile(item, number * TILE, min(TILE, T - number * TILE))
 
 
 @inline
@@ -70,8 +84,9 @@ def group(at: Operands, C: int, left: int) -> Vec:
 
 
 @inline
-def sigmoid(x: Vec) -> Vec:
-    return 1 / (1 + exp(-x))
+def sigmoid(x: Vec, rough: bool = False) -> Vec:
+    """`rough` is good enough beside bfloat16."""
+    return 1 / (1 + exp2(x * -LOG2_E, rough))
 
 
 @inline

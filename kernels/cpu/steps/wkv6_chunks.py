@@ -7,7 +7,8 @@ import math
 from torch import Tensor
 
 from ..runtime.access import load, load_rows, prefetch, spread, store, store_rows
-from ..runtime.launch import Constant, Kernel, inline
+from ..runtime.launch import Kernel, Task, inline
+from ..runtime.parameters import Constant, Scratch
 from ..runtime.simd import LANES, Floats, any_nonzero, exp, full, maximum, to_double, to_single
 from .recurrence import rate_of
 
@@ -18,10 +19,10 @@ FORGOTTEN = 60.0  # a token whose weight has decayed by e^-60 no longer counts
 
 
 @inline
-def task_of(task: int, T: int, C: int, N: int) -> tuple[int, int, int, int, int, int]:
+def task_of(task: Task, T: int, C: int, N: int) -> tuple[int, int, int, int, int, int]:
     """Batch item, chunk (counted over the batch), first and end position, first channel and number of channels."""
     chunks, channels = -(-T // CHUNK), max(GROUP // N, 1) * N
-    chunk, group = divmod(task, -(-C // channels))
+    chunk, group = divmod(task.number, -(-C // channels))
     item, index = divmod(chunk, chunks)
     first = group * channels
     return item, chunk, index * T // chunks, (index + 1) * T // chunks, first, min(channels, C - first)
@@ -36,8 +37,8 @@ def token_at(position: int, T: int, width: int) -> int:
 
 @Kernel
 def _summarise(
-    task: int, weights: Floats, a: Floats, b: Floats, w: Floats, states: Floats, rates: Floats,
-    T: int, C: int, N: Constant, width: int, adjoint: int,
+    task: Task, a: Floats, b: Floats, w: Floats, states: Floats, rates: Floats,
+    T: int, C: int, width: int, adjoint: bool, N: Constant, weights: Scratch,
 ) -> None:  # fmt: skip
     """Adds to zeroed `states` what each chunk's aᵀ b leave at its end (or start, if `adjoint`), and sums its rates."""
     item, chunk, start, stop, first, channels = task_of(task, T, C, N)
@@ -68,9 +69,9 @@ def _summarise(
 
 
 @Kernel
-def _chain(task: int, _: Floats, states: Floats, rates: Floats, chunks: int, C: int, N: int, adjoint: int) -> None:
+def _chain(task: Task, states: Floats, rates: Floats, chunks: int, C: int, N: int, adjoint: bool) -> None:
     """A task is one row of one head."""
-    item, c = divmod(task, C)
+    item, c = divmod(task.number, C)
     for j in range(0, N, LANES):
         state = to_double(full(0, 1))
         for index in range(chunks):
@@ -83,7 +84,7 @@ def _chain(task: int, _: Floats, states: Floats, rates: Floats, chunks: int, C: 
 def chain(states: Tensor, rates: Tensor, adjoint: bool) -> None:
     """Replaces each chunk's summary, of [B, chunks, ..., N], by the state that enters it."""
     B, chunks, C = *rates.shape[:2], rates.shape[2:].numel()
-    _chain(B * C, 0, states, rates, chunks, C, states.shape[-1], adjoint)
+    _chain(B * C, states, rates, chunks, C, states.shape[-1], adjoint)
 
 
 def plan(x: Tensor) -> tuple[int, int, int]:
@@ -100,6 +101,6 @@ def entering_states(a: Tensor, b: Tensor, w: Tensor, width: int, adjoint: bool) 
     states = a.new_zeros(B, chunks, H, N, N)
     if chunks > 1:
         rates = a.new_zeros(B, chunks, H, N)
-        _summarise(tasks, channels, a, b, w, states, rates, T, H * N, N, width, adjoint)
+        _summarise(tasks, a, b, w, states, rates, T, H * N, width, adjoint, N=N, weights=channels)
         chain(states, rates, adjoint)
     return states
