@@ -13,7 +13,7 @@ from crwkv_sr.bench.operators import BACKWARD, BOTH, FORWARD, Scan
 from crwkv_sr.bench.peers import BUILT_IN, FLA, NAFNET, OF_BUNDLED, OF_PAPERS, Peer
 from crwkv_sr.bench.recipes import DENOISE_RECIPE, PAPER_RECIPES, SMALL_RECIPES, SR_RECIPE, batch_of
 from crwkv_sr.bench.rows import ADDITION, COPY, IMPORT, MACHINE, MATRIX_PRODUCT, OURS, UNFUSED, Case, Settings, name_of
-from crwkv_sr.checkpoints.loading import BUNDLED
+from crwkv_sr.checkpoints.bundled import BUNDLED
 
 NEED_BASICSR = ("training", "recipes", "paper")
 _IN_BFLOAT16_TOO = {"cpu": ("inference",), "cuda": ("bi_wkv", "wkv6", "inference", "training", "recipes", "large")}
