@@ -9,7 +9,9 @@ from torch import nn
 from torch.nn import functional as F
 
 from crwkv_sr import ops
-from crwkv_sr.archs import CRWKV, OmniRWKVSR, from_state
+from crwkv_sr.archs import CRWKV, OmniRWKVSR
+from crwkv_sr.checkpoints.loading import network_of
+from crwkv_sr.checkpoints.reading import Checkpoint
 from crwkv_sr.errors import InputError
 from crwkv_sr.layers import ChannelMix, OmniShift, TokenShift
 
@@ -68,7 +70,7 @@ def test_images_of_a_batch_do_not_mix(net):
 
 def test_the_weights_alone_rebuild_the_network(net):
     image = torch.rand(1, net.in_channels, 17, 10)
-    assert torch.equal(from_state(net.state_dict())(image), net(image))
+    assert torch.equal(network_of(Checkpoint.of(net.state_dict()))(image), net(image))
 
 
 @pytest.mark.parametrize(("build", "switch"), [(crwkv, {"shift": "quad"}), (omni, {"bidirectional": True})])
