@@ -26,7 +26,7 @@ def write(photos: str | os.PathLike[str], folder: str | os.PathLike[str], count:
     Path(folder).mkdir(parents=True)
     for number in range(count):
         chosen = [source.sides(index)[GT] for index in rng.integers(len(source), size=3).tolist()]
-        pattern = draw([cv2.convertScaleAbs(x, alpha=255 / np.iinfo(x.dtype).max) for x in chosen], side, rng)
+        pattern = draw([pixels.converted(x, np.dtype(np.uint8)) for x in chosen], side, rng)
         Path(folder, f"{number:04}.png").write_bytes(pixels.png(pattern))
 
 
