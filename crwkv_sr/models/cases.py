@@ -73,35 +73,35 @@ class StoredCase(Case):
     def __init__(self, dataset: RestorationDataset, index: int) -> None:
         (source,) = dataset.sources
         super().__init__({"lq_path": source.describe(GT if source.steps else LQ, index)}, dataset.opt, False)
-        self._lq, self._gt = dataset.as_files(index)
-        self._range = source.value_range
-        self._judged = (self._gt or self._lq).values(self._range)
-        self._gaps = self._gt and self._gt.missing(self._lq.values(self._range).extent)
+        (self._lq, gt), self._range = dataset.as_files(index), source.value_range
+        self._levels = (gt or self._lq).values(self._range).levels
+        self._gt = None if gt is None else gt.planes
+        self._gaps = None if gt is None else gt.missing(self._lq.values(self._range).extent)
 
     @cached_property
     def target(self) -> Picture | None:
-        return self._gt and _picture(self._unit(self._gt.planes), False)
+        return None if self._gt is None else _picture(self._unit(self._gt), False)
 
     def run(self, method: Method, where: str) -> tuple[Picture, Callable[[], Stored]]:
         values = self._lq.values(self._range or method.value_range)
         lq = (values.pixels.float() / values.peak - self._mean) / self._std
-        output = self._plain(_output(method, lq.contiguous(), self._gt and self._gt.planes, where))
+        output = self._plain(_output(method, lq.contiguous(), self._gt, where))
         if values.excess is not None:
             output += resized_rows(values.excess, (output.shape[1], output.shape[2]), range(output.shape[1]))
         result = values.stored(output)
         scored, counted = self._unit(result), 1.0
         gaps = joined_gaps([values.missing, self._gaps], result.shape[1:])
-        if self._gt and gaps is not None:
-            scored, counted = self._unit(self._gt.planes).where(gaps, scored), 1 - float(gaps.float().mean())
+        if self._gt is not None and gaps is not None:
+            scored, counted = self._unit(self._gt).where(gaps, scored), 1 - float(gaps.float().mean())
         picture = Picture(_picture(scored, False).pixels, counted)
         return picture, lambda: self._lq.holding(result.permute(1, 2, 0).contiguous().numpy())
 
     def _unit(self, planes: Tensor) -> Tensor:
         """All bands at one gain, so that a score is that of the stored values."""
-        levels, missing = self._judged.levels, self._gaps
+        levels, missing = self._levels, self._gaps
         span = max(band.span for band in levels)
         unit = to_network(planes, [band._replace(white=band.black + span) for band in levels], clipped=False)
-        return unit.masked_fill_(missing, 0) if missing is not None and missing.shape == unit.shape else unit
+        return unit.masked_fill_(missing, 0) if missing is not None else unit
 
 
 def case_of(dataset: Any, index: int, rounded: bool, methods: Sequence[Method]) -> Case:

@@ -144,9 +144,10 @@ def _table(rows: list[Row]) -> str:
 
 def _protocol(run: Run, networks: dict[str, Any]) -> str:
     val = run.opt["val"]
-    lines = [
-        f"Protocol: the mean over images, {'each rounded to 8 bits' if val['round'] else 'not rounded or clipped'}"
-    ]
+    ours = [data for data in run.datasets.values() if isinstance(data, RestorationDataset)]
+    rounding = "each rounded to 8 bits" if val["round"] else "not rounded or clipped"
+    deep = any(not data.sources[0].ordinary.all() for data in ours)
+    lines = [f"Protocol: the mean over images, {rounding}" + " if it is a plain 8-bit picture" * deep]
     for name, metric in val["metrics"].items():
         colour = "Y (BT.601)" if metric.get("test_y_channel") else "all channels"
         about = _WINDOWS.get(metric["type"], "") + (f" on {colour}" if metric["type"] != "calculate_niqe" else "")
@@ -154,7 +155,7 @@ def _protocol(run: Run, networks: dict[str, Any]) -> str:
     lines += [f"{data.opt['name']}: {data.protocol}" for data in run.datasets.values() if hasattr(data, "protocol")]
     extent = f"tiles of {val['tile']} overlapping by {val['tile_overlap']}" if val["tile"] else "whole images"
     ensemble = ", x8 self-ensemble" if val["self_ensemble"] else ""
-    bands = {data.channels for data in run.datasets.values() if isinstance(data, RestorationDataset)}
+    bands = {data.channels for data in ours}
     for name, model in networks.items():
         path, size = model.opt["path"], sum(parameter.numel() for parameter in model.net_g.parameters())
         weights = f"{path['pretrain_network_g']} ({path.get('param_key_g') or 'params_ema'} if it has them)"
