@@ -117,6 +117,10 @@ def test_a_checkpoint_keeps_its_range_for_testing_and_restoring():
     restored = np.mean([psnr(crwkv_sr.restore(net, lq), gt, 8000) for lq, gt in pairs])
     assert scores(network_g=None) == [pytest.approx(restored, abs=2e-3)]
     assert state(iteration=4)["best"]["held"]["psnr"]["val"] == pytest.approx(restored, abs=2e-3)
+    kept, same, other = (
+        crwkv_sr.restore(net, pairs[0][0], value_range=r) for r in (None, (-2000, 6000), (-2000, 2000))
+    )
+    assert np.array_equal(kept, same) and not np.array_equal(kept, other)
 
 
 @pytest.mark.parametrize(("kind", "gap", "nodata"), [("f4", np.nan, None), ("i2", 5, 5), ("i2", -32768, None)])
@@ -153,9 +157,8 @@ def test_a_colour_network_is_scored_band_by_band_as_it_restores(bands, capsys):
     dataset = PAIRS | {"value_range": window, "color": "grey" if bands == 1 else "rgb"}
     (scored,) = scores(dataset, network_g=None, path__pretrain_network_g="denoise")
     assert "each band as a grey picture" in capsys.readouterr().out
-    net = crwkv_sr.load("denoise")
-    net.value_range = window
-    assert scored == pytest.approx(np.mean([psnr(crwkv_sr.restore(net, lq), gt, 3000) for lq, gt in pairs]), abs=2e-3)
+    restored = [psnr(crwkv_sr.restore("denoise", lq, value_range=window), gt, 3000) for lq, gt in pairs]
+    assert scored == pytest.approx(np.mean(restored), abs=2e-3)
 
 
 @pytest.mark.parametrize(("gain", "offset", "kind"), [(65535, 0, "u2"), (4095, 0, "u2"), (3000, -1200, "i2")])
@@ -166,6 +169,18 @@ def test_a_patch_is_the_same_from_the_cache_and_beyond_it(gain, offset, kind):
         assert (
             torch.equal(cached["lq"], read["lq"]) and torch.equal(cached["gt"], read["gt"]) and read["gt"].max() > 0.3
         )
+
+
+@pytest.mark.usefixtures("in_float32")
+def test_a_degraded_set_scores_as_its_saved_inputs_restore():
+    pairs, path = write_pairs(3), Path("results/run/visualization/test")
+    scores(CLEAN, val__save_img=True, **BASELINE)
+    inputs = [tifffile.imread(path / f"{index}_input.tif") for index in range(3)]
+    gains = [
+        psnr(crwkv_sr.restore("denoise", x), gt, 1) - psnr(x, gt, 1) for x, (_, gt) in zip(inputs, pairs, strict=True)
+    ]
+    before, after = scores(CLEAN, network_g=None, path__pretrain_network_g="denoise", val__baseline=True)
+    assert after - before == pytest.approx(np.mean(gains), abs=2e-3) and min(gains) > 2
 
 
 def test_a_fourth_band_that_a_tiff_calls_alpha_is_not_dropped():
