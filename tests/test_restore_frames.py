@@ -14,6 +14,7 @@ from PIL import Image, ImageSequence
 
 import crwkv_sr
 from crwkv_sr import images
+from crwkv_sr.archs import OmniRWKVSR
 from crwkv_sr.errors import InputError
 from crwkv_sr.images import png
 from crwkv_sr.inference import frames
@@ -99,7 +100,7 @@ def test_an_animation_keeps_its_profile_and_is_not_made_a_still(restore, tmp_pat
     source = animated(tmp_path / f"a.{suffix}", sprites(), duration=50, icc_profile=ICC)
     assert Image.open(restore(source)).info["icc_profile"] == ICC
     assert restore(source, "--format", "tif", code=1) is None
-    assert "TIFF cannot hold its 4 frames; use .png or .webp or .gif" in capsys.readouterr().err
+    assert "TIFF cannot hold its 4 frames; leave it as " in capsys.readouterr().err
 
 
 VOLUME = (photo(1, np.uint16) // np.arange(1, 13, dtype=np.uint16)[:, None, None]).reshape(2, 3, 2, 24, 40)
@@ -129,6 +130,24 @@ def test_an_array_that_tifffile_saved_keeps_its_shape(restore, tmp_path):
     assert tifffile.imread(restore(tmp_path / "a.tif", scale=2)).shape == (2, 3, 2, 48, 80)
 
 
+@pytest.mark.parametrize("options", [{}, {"imagej": True, "metadata": {"axes": "CYX"}}])
+def test_a_network_of_bands_takes_pages_for_them(tmp_path, options):
+    planes = VOLUME.reshape(12, 24, 40)[:8].astype(np.float32)
+    net = OmniRWKVSR(in_chans=8, upscale=2, embed_dim=16, depths=(0,), bicubic_base=True, head_scale=0)
+    expected = crwkv_sr.restore(net, planes.transpose(1, 2, 0))
+    for array, order in [(planes, (2, 0, 1)), (planes.transpose(1, 2, 0), (0, 1, 2))][: 1 if options else 2]:
+        tifffile.imwrite(tmp_path / "a.tif", array, **options)
+        crwkv_sr.restore_file(net, tmp_path / "a.tif", tmp_path / "b.tif", overwrite=True)
+        with tifffile.TiffFile(tmp_path / "b.tif") as result:
+            assert np.array_equal(result.asarray(), expected.transpose(order))
+            assert result.series[0].axes == ("CYX" if options else "QYX")
+
+
+def test_bands_that_tifffile_saved_row_by_row_are_not_a_stack(restore, tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", VOLUME.reshape(12, 24, 40).transpose(1, 2, 0))
+    assert tifffile.imread(restore(tmp_path / "a.tif", scale=2)).shape == (48, 80, 12)
+
+
 def test_the_pages_of_a_scan_may_differ(restore, tmp_path):
     pages = [Image.fromarray(photo()), Image.fromarray(photo(1).T > 128), Image.fromarray(photo(4))]
     animated(tmp_path / "a.tif", pages, dpi=(300, 300), artist="Zoe")
@@ -139,7 +158,9 @@ def test_the_pages_of_a_scan_may_differ(restore, tmp_path):
     assert found == [(*page, (600, 600), "Zoe") for page in [((80, 48), "RGB"), ((48, 80), "L"), ((80, 48), "RGBA")]]
 
 
-@pytest.mark.parametrize("options", [{}, {"imagej": True}, {"imagej": True, "truncate": True}, {"compression": "zlib"}])
+@pytest.mark.parametrize(
+    "options", [{}, {"truncate": True}, {"imagej": True}, {"imagej": True, "truncate": True}, {"compression": "zlib"}]
+)
 def test_a_stack_that_lacks_its_last_pages_is_refused(options):
     tifffile.imwrite(file := io.BytesIO(), VOLUME, **options)
     with pytest.raises(InputError, match="truncated"):

@@ -123,6 +123,7 @@ def test_an_old_container_becomes_matroska(restore, tmp_path, name, codec):
     source = film(tmp_path / name, codec, layout, "mp2", range(0, 320, 40))
     result = restore(source, "--format", "jpg")  # which is for the pictures
     assert result.name == "a.mkv" and error(result, source) < 1.5 and packets(result, "audio")
+    assert watched(result)[0].time < 0.1
     assert np.diff([frame.time for frame in watched(result)]) == pytest.approx([0.04] * 7)
 
 

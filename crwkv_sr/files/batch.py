@@ -110,11 +110,9 @@ class _Batch:
                     twins.append(job.target)
                     self.tally.done += 1
                     self._bar.update(self._passed() - self._bar.n)
-                elif task.header.frames:  # it goes by itself, when its turn comes
-                    lot[task], pixels = task.decode, _LOT_PIXELS
                 else:
                     lot[task] = self._pool.submit(task.decode).result if task.input_bytes < _HELD_BYTES else task.decode
-                    pixels += math.prod(task.size)
+                    pixels += math.prod(task.size) * max(task.header.frames, 1)
             if len(lot) >= _LOT_FILES or pixels >= _LOT_PIXELS:
                 yield lot
                 lot, pixels = {}, 0
@@ -124,20 +122,20 @@ class _Batch:
         by_size: dict[object, list[Task]] = defaultdict(list)
         for task, decoded in lot.items():
             with self._reporting(task.job):
-                if task.header.frames:
-                    by_size[task].append(task)
-                else:
-                    decoded()
-                    by_size[task.size, task.judgement].append(task)
+                decoded()
+                by_size[task if task.header.frames else (task.size, task.judgement)].append(task)
         for tasks in by_size.values():
             self._run(tasks)
 
     def _run(self, tasks: list[Task]) -> None:
         """Pictures of one size. If they fail together, each is tried alone."""
         try:
-            if tasks[0].header.frames:
-                return self._stream(tasks[0])
-            results = self._restored(tasks)
+            first, show = tasks[0], self._progress(tasks)
+            if first.header.frames:  # it is written as it is restored
+                return self._writes.append((first.job, self._pool.submit(self._name, first, first.stream(show)), 0))
+            results = pipeline.run_together(
+                first.steps, [task.pixels for task in tasks], show, judgement=first.judgement
+            )
         except Exception as error:
             is_fatal = isinstance(error, torch.AcceleratorError) and not out_of_memory(error)
             if is_fatal or len(tasks) == 1:
@@ -154,29 +152,18 @@ class _Batch:
         for task in tasks:  # outside the handler, where the error no longer holds the failed call's memory
             self._run([task])
 
-    def _restored(self, tasks: list[Task]) -> list[np.ndarray]:
-        passed = self._passed()
+    def _progress(self, tasks: list[Task]) -> pipeline.Report:
+        passed, frames = self._passed(), tasks[0].header.frames
 
         def show(done: int, total: int) -> None:
             tiles = total // len(tasks)
             index, tile = divmod(max(done - 1, 0), tiles)
-            place = f"file {passed + index + 1}/{self._bar.total}, tile {tile + 1}/{tiles}"
+            part = f"frame {tile * frames // tiles + 1}/{frames}" if frames > 1 else f"tile {tile + 1}/{tiles}"
+            place = f"file {passed + index + 1}/{self._bar.total}, {part}"
             self._bar.set_description_str(f"{place}: {tasks[index].job.source.name}", refresh=False)
             self._bar.update(passed + done / tiles - self._bar.n)
 
-        return pipeline.run_together(
-            tasks[0].steps, [task.pixels for task in tasks], show, judgement=tasks[0].judgement
-        )
-
-    def _stream(self, task: Task) -> None:
-        passed, frames = self._passed(), task.header.frames
-
-        def show(done: int, total: int) -> None:
-            place = f"file {passed + 1}/{self._bar.total}, frame {math.ceil(done * frames / total)}/{frames}"
-            self._bar.set_description_str(f"{place}: {task.job.source.name}", refresh=False)
-            self._bar.update(passed + done / total - self._bar.n)
-
-        self._writes.append((task.job, self._pool.submit(self._name, task, task.stream(show)), 0))
+        return show
 
     def _write(self, task: Task, result: np.ndarray) -> None:
         self._name(task, task.write(result))

@@ -18,6 +18,7 @@ from crwkv_sr.images.formats import FORMATS, KINDS, SUFFIXES
 # Pictures that we cannot read. Passing over them as stray files would let an album look finished when it is not.
 _RAW = frozenset({".arw", ".cr2", ".cr3", ".dng", ".nef", ".orf", ".pef", ".raf", ".rw2", ".srw"})
 _UNREADABLE = _RAW | {".exr", ".pgm", ".ppm", ".tga"}
+_PICTURES = _UNREADABLE | KINDS.keys()
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ def plan(names: Sequence[Path], output: Path, *, kind: str | None = None, compar
     inputs, output = [path for name in names for path in _matches(_typed(name))], _typed(output)
     if ".." in output.parts:  # new/../photos does not exist yet, but is photos once `new` has been made
         output = Path(os.path.realpath(output))
-    is_picture = output.suffix.lower() in KINDS.keys() | _UNREADABLE and not output.is_dir()
+    is_picture = output.suffix.lower() in _PICTURES and not output.is_dir()
     if is_picture and len(inputs) == 1 and not inputs[0].is_dir():
         named = formats.by_name(output.suffix)
         if kind not in (None, named):
@@ -52,7 +53,7 @@ def plan(names: Sequence[Path], output: Path, *, kind: str | None = None, compar
     if output.exists() and not output.is_dir():
         raise InputError(f"{output}: is a file, but the output must be a folder")
 
-    found, skipped, folders = [], set(), set()
+    found, skipped, folders = [], set[Path](), set[object]()
     for path in inputs:
         if identity(path) == identity(output):
             raise InputError(f"{output}: the results would overwrite their inputs; choose another output folder")
@@ -106,12 +107,10 @@ def _walk(folder: Path, output: Path) -> tuple[list[Path], list[Path], set[objec
     skipped: list[Path] = []
     for path in files:
         suffix, is_in_output = path.suffix.lower(), outputs.intersection(path.relative_to(folder).parents)
-        is_picture = (suffix in KINDS or suffix in _UNREADABLE) and not (
-            suffix in _RAW and path.with_suffix("") in developed
-        )
+        is_picture = suffix in _PICTURES and not (suffix in _RAW and path.with_suffix("") in developed)
         if not (is_in_output and is_result(path)):
             (found if is_picture and not is_in_output and not is_result(path) else skipped).append(path)
-    return found, skipped, set(identities.values())
+    return found, skipped, {identity(folder), *identities.values()}
 
 
 def identity(path: Path) -> object:

@@ -19,7 +19,7 @@ from crwkv_sr.files.record import Record, is_result
 from crwkv_sr.images import encoding, formats
 from crwkv_sr.images.picture import Frame
 from crwkv_sr.inference import pipeline
-from crwkv_sr.inference.frames import restored_frames
+from crwkv_sr.inference.frames import open_for, restored_frames
 from crwkv_sr.inference.recipe import Recipe
 from crwkv_sr.inference.restoring import Models, recipe_for
 
@@ -62,7 +62,10 @@ def restore_file(
     if work.refusals:
         raise InputError(work.refusals[0])
     task = Task(work.jobs[0], recipe_for(model, **settings), output)
-    return [] if task.is_done() else task.stream(progress)
+    if task.is_done():
+        return []
+    task.decode()
+    return task.stream(progress)
 
 
 class Task:
@@ -72,12 +75,12 @@ class Task:
 
     def __init__(self, job: Job, recipe: Recipe, output: Output) -> None:
         self.job, self._recipe, self._output = job, recipe, output
-        self._picture = images.open_picture(job.source, str(job.source))
-        self.header, self._meta = header, meta = self._picture.header, self._picture.metadata
+        self._picture = open_for(recipe, job.source, str(job.source))
+        self.header = header = self._picture.header
         self.size, self.steps = (header.height, header.width), recipe.steps(header.height, header.width)
         self._kind = encoding.format_for(header, self.steps.size, job.format)
         self.input_bytes = header.height * header.width * header.channels * header.bits // 8
-        self._quality = encoding.quality_for(self._kind, meta, output.quality)
+        self._quality = encoding.quality_for(self._kind, self._picture.metadata, output.quality)
         self._record = Record(job.source, self.steps, output.hashes, self._kind, self._quality, output.strip_metadata)
 
     def is_done(self) -> bool:
@@ -86,6 +89,7 @@ class Task:
 
     def decode(self) -> None:
         pixels, meta = next(self._picture.frames())
+        self._meta = meta
         self.pixels = images.orient(pixels, meta.orientation)
         if not self.header.frames:
             del self._picture  # it holds the file, and the decoder's own copy of the pixels
@@ -94,8 +98,7 @@ class Task:
         self.job.target.parent.mkdir(parents=True, exist_ok=True)
 
     def stream(self, progress: pipeline.Report | None) -> list[str]:
-        """Go all the way by itself, as a file of several frames must. Returns what `write` does."""
-        self.decode()
+        """Restore and write it by itself, as a file of several frames must be."""
         if not self.header.frames:
             return self.write(pipeline.run(self.steps, self.pixels, progress, judgement=self.judgement))
         frames = restored_frames(self._recipe, self._picture, progress)

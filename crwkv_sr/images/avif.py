@@ -50,7 +50,9 @@ def write(pixels: np.ndarray, meta: Metadata, quality: int) -> bytes:
         tags = {"exif": meta.exif and exif.without_orientation(meta.exif), "xmp": meta.xmp, "icc_profile": meta.icc}
         chroma = "4:0:0" if pixels.shape[2] < 3 else "4:4:4"
         return pillow.save(pixels, "AVIF", quality=quality, speed=_SPEED, subsampling=chroma, **tags)
-    (primaries, transfer), bits = meta.cicp or (1, 13), 8 if pixels.dtype == np.uint8 else meta.bits
+    (primaries, curve), bits = meta.cicp or (1, 13), 8 if pixels.dtype == np.uint8 else meta.bits
     pixels = with_depth(pixels if pixels.shape[2] >= 3 else pixels[..., [0, 0, 0, 1][: pixels.shape[2] + 2]], bits)
-    tags = {"bitspersample": bits, "primaries": primaries, "transfer": transfer}
-    return bytes(imagecodecs.avif_encode(pixels, quality, speed=_SPEED, **tags))
+    coded = imagecodecs.avif_encode(
+        pixels, quality, speed=_SPEED, bitspersample=bits, primaries=primaries, transfer=curve
+    )
+    return bytes(coded)

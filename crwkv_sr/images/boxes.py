@@ -4,19 +4,20 @@ import struct
 from collections.abc import Iterator
 from typing import Any
 
-_UNSPECIFIED = 2
+_UNSPECIFIED, _HDR = 2, (16, 18)
+_NEEDED = (b"meta", b"moov", b"moof", b"mdat", b"jp2c", b"jxlc", b"jxlp")  # other names may be a stray trailer's bytes
 
 
 def walk(data: Any) -> Iterator[tuple[bytes, memoryview]]:
     """Each box's name and content. The decoders would make up what is missing of one."""
     rest = memoryview(data)
-    while len(rest) >= 8 and (name := bytes(rest[4:8])).strip().isalnum():
-        size, start = int.from_bytes(rest[:4]) or len(rest), 8
+    while len(rest) >= 8:
+        name, size, start = bytes(rest[4:8]), int.from_bytes(rest[:4]) or len(rest), 8
         size, start = (int.from_bytes(rest[8:16]), 16) if size == 1 else (size, start)
-        if not start <= size <= len(rest):
+        if size > len(rest) and name in _NEEDED:
             raise OSError("its end is missing")
         yield name, rest[start:size]
-        rest = rest[size:]
+        rest = rest[max(size, start) :]
 
 
 def properties(data: bytes) -> dict[bytes, bytes]:
@@ -29,12 +30,15 @@ def properties(data: bytes) -> dict[bytes, bytes]:
         position += id_size + 1 + step * links[position + id_size]
     starts = range(position + id_size + 1, len(links), step)[: links[position + id_size]]
     own = [listed[index - 1] for at in starts if (index := int.from_bytes(links[at : at + step]) % 2 ** (8 * step - 1))]
+    own = own if b"colr" in dict(own) else [*(box for box in listed[::-1] if box[0] == b"colr"), *own]  # its tiles'
     return {bytes(body[:4]) if name == b"colr" else name: bytes(body) for name, body in own}
 
 
 def cicp(found: dict[bytes, bytes]) -> tuple[int, int] | None:
-    codes = struct.unpack_from(">HH", found[b"nclx"], 4) if b"nclx" in found else None
-    return None if codes == (_UNSPECIFIED, _UNSPECIFIED) else codes  # type: ignore[return-value]
+    """A profile prevails over the code points, unless they are HDR's."""
+    primaries, transfer = struct.unpack_from(">HH", found.get(b"nclx", b"nclx\0\2\0\2"), 4)
+    is_stated = transfer in _HDR if found.keys() & {b"prof", b"rICC"} else {primaries, transfer} != {_UNSPECIFIED}
+    return (primaries, transfer) if is_stated else None
 
 
 def aperture(clap: Any, height: int, width: int) -> tuple[slice, slice]:

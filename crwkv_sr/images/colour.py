@@ -75,7 +75,7 @@ def is_srgb(icc: bytes) -> bool:
     """Whether a picture looks much the same without this profile. Viewers ignore one that is damaged."""
     import imagecodecs
 
-    stored = np.uint8([[[40] * 3, [128] * 3, [200] * 3, [180, 70, 70], [110, 180, 90], [70, 70, 180]]])
+    stored = np.array([[[40] * 3, [128] * 3, [200] * 3, [180, 70, 70], [110, 180, 90], [70, 70, 180]]], np.uint8)
     stored = stored[:, :3] if is_grey(icc) else stored
     colours = np.ascontiguousarray(stored[..., 0]) if is_grey(icc) else stored
     try:

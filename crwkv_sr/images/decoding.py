@@ -21,15 +21,18 @@ for _library in ("tifffile", "imagecodecs"):
     logging.getLogger(_library).addHandler(logging.NullHandler())
 
 
-def open_picture(source: Source, name: str) -> Picture:
-    """Open an encoded image, or refuse it. `name` is for messages. Damage within the pixels shows only in `load`."""
+def open_picture(source: Source, name: str, pages_as_bands: bool = False) -> Picture:
+    """Open an encoded image, or refuse it. `name` is for messages. Damage within the pixels shows only in `load`.
+
+    With `pages_as_bands`, a TIFF stack of one channel is one picture.
+    """
     kind = formats.by_content(source if isinstance(source, bytes) else read_bytes(source, 1024))
     if not isinstance(source, bytes) and kind not in (None, "TIFF") and not formats.is_video(kind):
         source = read_bytes(source)
     with _naming(name):
         if kind is None:
             raise InputError(f"damaged, or not a video or a {formats.IN_WORDS} image")
-        picture = formats.codec(kind).read(source)
+        picture = formats.codec(kind).read(source, *[pages_as_bands] * (kind == "TIFF"))
         header = picture.header
         if min(header.width, header.height, header.channels) < 1:
             raise OSError("it has no pixels")

@@ -20,19 +20,14 @@ _LABELS = {"exif": "EXIF", "xmp": "XMP", "iptc": "IPTC", "dpi": "resolution"}
 
 def format_for(source: Header, size: tuple[int, int], asked: str | None) -> str:
     """The format of a result of this size, which is refused if the format cannot hold it."""
-    kind, (height, width) = asked or FORMATS[source.format].becomes or source.format, size
-    sort, pixel_bytes = FORMATS[source.format].frames, source.channels * source.bits // 8
-    if sort != FORMATS[kind].frames and (source.frames > 1 or is_video(kind)):
-        fitting = [
-            entry.suffixes.split()[0] for entry in FORMATS.values() if entry.frames == sort and not entry.becomes
-        ]
-        what = f"its {source.frames} frames; use {' or '.join(fitting)}" if source.frames > 1 else "a still picture"
-        raise InputError(f"{kind} cannot hold {what}")
-    if max(height, width) > FORMATS[kind].max_side or height * width * pixel_bytes > FORMATS[kind].max_bytes:
-        raise InputError(
-            f"a result of {width} x {height} pixels is too large for {kind}"
-            + "; use --format png" * (not is_video(kind))
-        )
+    own, (height, width) = FORMATS[source.format].becomes or source.format, size
+    entry, pixel_bytes = FORMATS[kind := asked or own], source.channels * source.bits // 8
+    if entry.frames != FORMATS[own].frames and (source.frames > 1 or is_video(kind)):
+        what = f"its {source.frames} frames" if source.frames > 1 else "a still picture"
+        raise InputError(f"{kind} cannot hold {what}; leave it as {own}")
+    if max(height, width) > entry.max_side or height * width * pixel_bytes > entry.max_bytes:
+        remedy = "" if is_video(kind) else "; use --format png"
+        raise InputError(f"a result of {width} x {height} pixels is too large for {kind}{remedy}")
     return kind
 
 
@@ -77,7 +72,8 @@ def quality_for(kind: str, meta: Metadata, asked: int | None) -> int | None:
 
 def encode(pixels: np.ndarray, kind: str, meta: Metadata, quality: int | None = None) -> tuple[bytes, list[str]]:
     """The file of an upright picture, and the names of all that it could not take."""
-    header = Header(kind, *pixels.shape, 8 * pixels.itemsize, alpha=pixels.shape[2] % 2 == 0)  # type: ignore[call-arg]
+    height, width, channels = pixels.shape
+    header = Header(kind, height, width, channels, 8 * pixels.itemsize, alpha=channels % 2 == 0)
     lost = write(file := io.BytesIO(), [(pixels, meta)], kind, header, quality_for(kind, meta, quality))
     return file.getvalue(), lost
 
@@ -130,12 +126,8 @@ def _stored(pixels: np.ndarray, kind: str, meta: Metadata) -> tuple[np.ndarray, 
 
 def as_pillow(pixels: np.ndarray, meta: Metadata) -> Image.Image:
     """A PIL image with its metadata in `info`. Pillow has more than 8 bits only for grey without alpha."""
-    if (
-        colour.is_hdr(meta)
-        or meta.narrow
-        or (pixels.shape[2] > 1 and pixels.dtype.kind == "i")
-        or (meta.bands and pixels.shape[2] not in (1, 3))
-    ):
+    has_bands = pixels.shape[2] > 1 and (pixels.dtype.kind == "i" or (meta.bands and pixels.shape[2] != 3))
+    if colour.is_hdr(meta) or meta.narrow or has_bands:
         raise InputError("a PIL image cannot hold HDR, a narrow range or such bands; use restore_file, or give bytes")
     if pixels.shape[2] > 1 and pixels.dtype.kind == "f":
         check_unit_range(pixels)

@@ -21,6 +21,7 @@ class Format:
     becomes: str | None = None  # if it is only read, the format of its results
 
 
+_STREAMS = rb"\0\0\x01\xba|(G.{187}){3}|(....G.{187}){3}|0&\xb2u"
 _VIDEO = Format("", b"", quality=70, bits=16, hdr=True, max_side=16_384, frames="video")
 FORMATS = {
     "PNG": Format(".png .apng", rb"\x89PNG", bits=16, hdr=True, frames="animation"),
@@ -39,9 +40,7 @@ FORMATS = {
     "WEBM": replace(_VIDEO, suffixes=".webm", magic=rb"\x1aE\xdf\xa3.{0,40}webm"),
     "MKV": replace(_VIDEO, suffixes=".mkv", magic=rb"\x1aE\xdf\xa3"),
     "AVI": replace(_VIDEO, suffixes=".avi", magic=rb"RIFF....AVI ", becomes="MKV"),
-    "WMV": replace(_VIDEO, suffixes=".wmv", magic=rb"0&\xb2u", becomes="MKV"),
-    "MPEG": replace(_VIDEO, suffixes=".mpg .mpeg .vob", magic=rb"\0\0\x01\xba", becomes="MKV"),
-    "MTS": replace(_VIDEO, suffixes=".mts .m2ts .ts", magic=rb"(G.{187}){3}|(....G.{187}){3}", becomes="MKV"),
+    "MPEG": replace(_VIDEO, suffixes=".mpg .mpeg .vob .mts .m2ts .ts .wmv", magic=_STREAMS, becomes="MKV"),
 }
 KINDS = {suffix: kind for kind, entry in FORMATS.items() for suffix in entry.suffixes.split()}
 SUFFIXES = frozenset(suffix for suffix, kind in KINDS.items() if FORMATS[kind].frames != "video")

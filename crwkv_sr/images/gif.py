@@ -4,10 +4,11 @@ import struct
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
 from functools import partial
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 from PIL.GifImagePlugin import GifImageFile, getdata
+from PIL.Image import Quantize
 
 from crwkv_sr.images import animation, pillow
 from crwkv_sr.images.picture import Extra, Frame, Header, Metadata, Picture
@@ -43,11 +44,16 @@ def read(data: bytes) -> Picture:
     def patches() -> Iterator[animation.Patch]:
         for control, block in blocks:
             alone = data[:6] + block[5:9] + data[10:first] + control + b",\0\0\0\0" + block[5:] + b";"
-            pixels = np.array(pillow.open_as(GifImageFile, alone).convert("RGBA"))
+            image = pillow.open_as(GifImageFile, alone)
+            if image.width * image.height > 4 * width * height:
+                raise OSError("a frame is far larger than the picture")
+            pixels = np.array(image.convert("RGBA"))
             (left, top), (flags, delay) = struct.unpack_from("<HH", block, 1), struct.unpack_from("<BH", control, 3)
             yield pixels[..., : 3 + (flags & 1)], top, left, True, (flags >> 2 & 7) - 1, Fraction(delay, 100)
 
-    is_opaque = len(blocks) == 1 and not blocks[0][0][3] & 1 and blocks[0][1][1:9] == bytes(4) + data[6:10]
+    left, top, across, down = struct.unpack_from("<4H", blocks[0][1], 1)
+    width, height = max(width, left + across), max(height, top + down)  # as browsers do
+    is_opaque = len(blocks) == 1 and not blocks[0][0][3] & 1 and (across, down) == (width, height)
     shape, meta = (height, width, 4 - is_opaque), Metadata(plays=plays, extras=tuple(extras))
     frames = partial(animation.composed, patches, shape, 8, meta)
     return Picture.of("GIF", shape, 8, meta, frames, frames=len(blocks))
@@ -58,9 +64,9 @@ def write_frames(file: BinaryIO, frames: Iterable[Frame], kind: str, source: Hea
         if index == 0:
             file.write(b"GIF89a" + struct.pack("<HHB2x", *pixels.shape[1::-1], 0x70))
             file.write(_LOOP + struct.pack("<Hx", np.clip(meta.plays - 1, 0, 65535)) if meta.plays != 1 else b"")
-        image = pillow.from_array(pixels).convert("RGB").quantize(_CLEAR_INDEX, method=2, kmeans=0)
+        image = pillow.from_array(pixels).convert("RGB").quantize(_CLEAR_INDEX, Quantize.FASTOCTREE)
         image.putpalette(bytes(image.getpalette() or ()).ljust(768, b"\0"))
-        clear = {"transparency": _CLEAR_INDEX, "disposal": 2} if source.alpha else {}
+        clear: Any = {"transparency": _CLEAR_INDEX, "disposal": 2} if source.alpha else {}
         if source.alpha:
             image.paste(_CLEAR_INDEX, mask=pillow.from_array(pixels[..., -1:] < 128))
         file.writelines(getdata(image, duration=10 * meta.ticks(100), include_color_table=True, **clear))

@@ -63,8 +63,8 @@ def read(data: bytes) -> Picture:
                 meta = replace(meta, gamma=take(24) / 10**7, chromaticity=colour.PRIMARIES[primaries])
             else:
                 meta = replace(meta, cicp=(primaries, choose(*_ENUM)))
-    tags = {bytes(body[:4]): imagecodecs.brotli_decode(body[4:]) for name, body in parts if name == b"brob"}
-    tags |= {name: bytes(body) for name, body in parts if name in (b"Exif", b"xml ")}
+    packed = {bytes(body[:4]): imagecodecs.brotli_decode(bytes(body[4:])) for name, body in parts if name == b"brob"}
+    tags = {name: bytes(body) for name, body in [*packed.items(), *parts] if name in (b"Exif", b"xml ")}
     block = tags.get(b"Exif")
     meta = replace(meta, exif=block and block[4 + int.from_bytes(block[:4]) :], xmp=tags.get(b"xml "))
     bits = 8 if meta.bits <= 8 else 16

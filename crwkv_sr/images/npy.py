@@ -9,14 +9,18 @@ from crwkv_sr.images.picture import Extra, Metadata, Picture
 from crwkv_sr.images.pixels import working_type
 
 
+def has_bands_first(shape: tuple[int, ...]) -> bool:
+    """Of three sides, the bands are the one that differs from two equal ones, or else the shorter end."""
+    return shape[0] != shape[1] and (shape[1] == shape[2] or shape[0] < shape[2])
+
+
 def read(data: bytes) -> Picture:
     file, layout = io.BytesIO(data), np.lib.format
     read_header = layout.read_array_header_1_0 if layout.read_magic(file) == (1, 0) else layout.read_array_header_2_0
     shape, _, stored = read_header(file)
     if len(shape) not in (2, 3) or stored.kind not in "buif":
         raise InputError(f"holds {stored} of shape {shape}; a picture is H x W, H x W x C or C x H x W numbers")
-    # Of three sides, the bands are the one that differs from two equal ones, or else the shorter end.
-    first = len(shape) == 3 and shape[0] != shape[1] and (shape[1] == shape[2] or shape[0] < shape[2])
+    first = len(shape) == 3 and has_bands_first(shape)
     height, width, channels = (*shape[1:], shape[0]) if first else (*shape, 1)[:3]
     dtype = working_type(stored)
 

@@ -83,6 +83,8 @@ def _patches(data: bytes) -> Iterator[animation.Patch]:
         frames[-1] += [whole[8 + 4 * (name != b"IDAT") : -4]] * (name in (b"fcTL", b"IDAT", b"fdAT"))
     for control, *pieces in frames[1:]:
         left, top, delay, unit, disposal, blends = struct.unpack(">8x2I2H2B", control)
+        if bytes(control[:4]) > bytes(header[8:12]) or bytes(control[4:8]) > bytes(header[12:16]):
+            raise OSError("a frame is larger than the picture")
         start = chunk(b"IHDR", bytes(control[:8]) + header[16:21])
         pixels = _pixels(_file(start, *tables, chunk(b"IDAT", b"".join(pieces))))
         yield pixels, top, left, blends, disposal, Fraction(delay, unit or 100)
@@ -159,7 +161,7 @@ def write_frames(file: BinaryIO, frames: Iterable[Frame], kind: str, source: Hea
             file.writelines([_SIGNATURE, *(whole for name, whole in still if name != b"IDAT")])
             file.write(chunk(b"acTL", struct.pack(">II", source.frames, meta.plays)))
         seconds = meta.time[1] - meta.time[0]
-        delay = seconds.limit_denominator(int(65535 / max(seconds, 1))).as_integer_ratio()
+        delay = seconds.limit_denominator(65535 // (int(seconds) + 1)).as_integer_ratio()
         file.write(chunk(b"fcTL", struct.pack(">3I8x2H2x", max(2 * index - 1, 0), *pixels.shape[1::-1], *delay)))
         body = b"".join(whole[8:-4] for name, whole in still if name == b"IDAT")
         file.write(chunk(b"fdAT", (2 * index).to_bytes(4) + body) if index else chunk(b"IDAT", body))

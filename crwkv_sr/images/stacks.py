@@ -1,7 +1,10 @@
 """What a page of a TIFF stack says of its axes and of the size of its pixels, brought up to date for a result."""
 
 import json
+import math
 import re
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,11 +12,37 @@ import tifffile
 from PIL.ExifTags import IFD
 from PIL.ExifTags import Base as Tag
 
-from crwkv_sr.images import exif
-from crwkv_sr.images.picture import Extra, Metadata
+from crwkv_sr.images import exif, npy
+from crwkv_sr.images.picture import Extra, Frame, Metadata, Picture
 
 _ASCII = 2
+_FEW_BANDS = 32  # a stack is hardly so narrow
 _OME_TYPES = {"float32": "float", "float64": "double"}
+
+
+def stated_planes(file: Any, page: Any) -> int:
+    """How many planes ImageJ or tifffile say that a file of one page has."""
+    if '"truncated": true' in page.description:
+        return math.prod(json.loads(page.description)["shape"]) // page.size
+    return (file.imagej_metadata or {}).get("images", 1)
+
+
+def as_bands(stack: Picture, shaped: str | None, asked: bool) -> Picture:
+    """Pages of one channel as one picture, if asked, or if they are the rows of an H x W x C array."""
+    shape = stack.header.frames, stack.header.height, stack.header.width
+    last = shaped == json.dumps({"shape": shape}) and not npy.has_bands_first(shape)
+    last &= asked or shape[2] <= _FEW_BANDS
+    if not (asked or last):
+        return stack
+
+    def frames() -> Iterator[Frame]:
+        planes, (meta, *_) = zip(*stack.frames(), strict=True)
+        extras = (*meta.extras, Extra("", "pages", last, colour=True))
+        yield np.stack(planes, 0 if last else 2)[..., 0], replace(meta, bands=True, extras=extras)
+
+    height, width, channels = shape if last else (*shape[1:], shape[0])
+    header = replace(stack.header, height=height, width=width, channels=channels, frames=0)
+    return Picture(header, replace(stack.metadata, bands=True), frames)
 
 
 def extras(file: Any, page: Any, is_first: bool, count: int) -> list[Extra]:
@@ -30,7 +59,9 @@ def extras(file: Any, page: Any, is_first: bool, count: int) -> list[Extra]:
 def tags(data: np.ndarray, size: tuple[int, ...], meta: Metadata) -> tuple[dict[str, Any], set[str]]:
     """tifffile's arguments for a page of this size, and the names of what it cannot write."""
     fields = exif.descriptive(exif.read_directory(meta.exif or b""))
-    more = [(tag, "s", 0, field.value.rstrip(b"\0")) for tag, field in fields.items() if field.type == _ASCII]
+    more: list[Any] = [
+        (tag, "s", 0, field.value.rstrip(b"\0")) for tag, field in fields.items() if field.type == _ASCII
+    ]
     more += [(Tag.Orientation, "H", 1, meta.orientation)] * (meta.orientation > 1)
     more += [(tag, "B", len(body), body) for tag, body in ((Tag.XMLPacket, meta.xmp), (Tag.IPTCNAA, meta.iptc)) if body]
     more += [tag for kept in meta.contents("ImageJ") for tag in tifffile.imagej_metadata_tag(kept, "<")]
@@ -47,9 +78,8 @@ def _described(text: str, data: np.ndarray, old: list[int], new: tuple[int, ...]
         about = json.loads(text)
         shape = about["shape"][: -data.ndim] + list(data.shape)
         return json.dumps(about | {"shape": shape}) if about["shape"][-1] in (old[1], data.shape[-1]) else ""
-    for axis, before, after in zip("YX", old, new, strict=True):
-        factor = after / before
-        text = re.sub(rf'(?<=\sSize{axis}=")\d+', lambda size, by=factor: str(round(int(size[0]) * by)), text)
-        text = re.sub(rf'(?<=PhysicalSize{axis}=")[^"]+', lambda size, by=factor: repr(float(size[0]) / by), text)
-        text = re.sub(rf"(?m)(?<=^{axis.lower()}origin=).+", lambda at, by=factor: repr(float(at[0]) * by), text)
+    factors = {"Y": new[0] / old[0], "X": new[1] / old[1]}
+    text = re.sub(r'(\sSize([XY])=")(\d+)', lambda at: f"{at[1]}{round(int(at[3]) * factors[at[2]])}", text)
+    text = re.sub(r'(PhysicalSize([XY])=")([^"]+)', lambda at: f"{at[1]}{float(at[3]) / factors[at[2]]}", text)
+    text = re.sub(r"(\n([xy])origin=)(.+)", lambda at: f"{at[1]}{float(at[3]) * factors[at[2].upper()]}", text)
     return re.sub(r'(?<=\sType=")(bit|u?int\d+|float|double)', _OME_TYPES.get(data.dtype.name, data.dtype.name), text)

@@ -50,7 +50,7 @@ def _open(source: Source) -> Iterator[tuple[Any, list[Any], Any, bool]]:
     """
     with opened(source) as stream:
         # With these off, tifffile reads the pages as they are, and looks for no series of them.
-        file = tifffile.TiffFile(stream, is_ome=False, is_lsm=False, is_ndpi=False, is_scanimage=False)
+        file: Any = tifffile.TiffFile(stream, is_ome=False, is_lsm=False, is_ndpi=False, is_scanimage=False)
         pages: list[Any] = [*file.pages, *(file.pages.first.pages or ())]
         stream.seek(file.pages.next_page_offset)
         if any(stream.read(file.tiff.offsetsize)) or not all(page.tags for page in pages):
@@ -70,14 +70,14 @@ def _open(source: Source) -> Iterator[tuple[Any, list[Any], Any, bool]]:
             yield file, [page for page in pages if not page.is_reduced], None, False
             return
         planes = [main]
-        for index in range(1, (file.imagej_metadata or {}).get("images", 1)):  # they follow with no page of their own
+        for index in range(1, stacks.stated_planes(file, main)):  # they follow with no page of their own
             planes.append(copy(main))
             planes[-1].dataoffsets = tuple(start + index * main.nbytes for start in main.dataoffsets)
             _check_whole(mapped(source), planes[-1])
         yield file, planes, next((page for page in others if page.shape == (height, width)), None), bool(unmarked)
 
 
-def read(source: Source) -> Picture:
+def read(source: Source, pages_as_bands: bool = False) -> Picture:
     def frames() -> Iterator[Frame]:
         with _open(source) as (file, pages, mask, has_unmarked):
             for page in pages:
@@ -88,7 +88,9 @@ def read(source: Source) -> Picture:
     with _open(source) as (file, pages, *rest):
         picture = _picture(source, max(pages, key=lambda page: page.size), *rest)
         count = len(pages) if len(pages) > 1 or file.is_imagej or pages[0].is_ome else 0
-    return Picture(replace(picture.header, frames=count), picture.metadata, frames)
+        picture = Picture(replace(picture.header, frames=count), picture.metadata, frames)
+        is_array = len(pages) > 1 and picture.header.channels == 1 and len({page.hash for page in pages}) == 1
+        return stacks.as_bands(picture, pages[0].shaped_description, pages_as_bands) if is_array else picture
 
 
 def _picture(source: Source, page: Any, mask: Any, has_unmarked: bool) -> Picture:
@@ -230,6 +232,17 @@ def _page(pixels: np.ndarray, meta: Metadata) -> dict[str, Any]:
 def write(pixels: np.ndarray, meta: Metadata, quality: None) -> bytes:
     """tifffile writes no EXIF. An EXIF block is a TIFF file without pixels, so tifffile's file is put behind it."""
     block, file = meta.exif if exif.is_block(meta.exif) else exif.EMPTY, io.BytesIO()
+    for bands_last in meta.contents("pages"):  # as it came: a page for each row, or for each band
+        array = pixels if bands_last else pixels.transpose(2, 0, 1)
+        page = _page(array[0, ..., None], meta)
+        tags = {} if bands_last else stacks.tags(array[0], pixels.shape[:2], meta)[0]
+        page |= tags | {
+            "data": array,
+            "extratags": page["extratags"],
+            "metadata": None if "description" in tags else {},
+        }
+        tifffile.imwrite(file, **page)
+        return file.getvalue()
     tifffile.imwrite(file, byteorder=exif.byte_order(block), bigtiff=False, **_page(pixels, meta))
     bare = file.getvalue()
     fields = {tag: field for tag, field in exif.read_directory(bare).items() if tag not in exif.RESOLUTION}

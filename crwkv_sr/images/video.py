@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from fractions import Fraction
-from itertools import chain
+from itertools import chain, takewhile
 from typing import Any, BinaryIO
 
 import av
 import numpy as np
-from av.video.reformatter import Interpolation, VideoReformatter
+from av.video.reformatter import Interpolation as Flag
+from av.video.reformatter import VideoReformatter
 
 from crwkv_sr.errors import InputError
 from crwkv_sr.images import boxes, formats
@@ -18,9 +19,7 @@ from crwkv_sr.images.folders import Source, mapped, opened
 from crwkv_sr.images.picture import Extra, Frame, Header, Metadata, Picture
 
 _DEMUXERS = {"format_whitelist": "mov,matroska,avi,asf,mpeg,mpegts"}  # a playlist could name other files and hosts
-_EXACT = (
-    Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT | Interpolation.FULL_CHR_H_INP
-)
+_EXACT = Flag.BICUBIC | Flag.ACCURATE_RND | Flag.FULL_CHR_H_INT | Flag.FULL_CHR_H_INP  # the default is a level too dark
 _RGB, _BT709, _UNSPECIFIED, _BT601, _LIMITED, _FULL = 0, 1, 2, 6, 1, 2
 # EXIF's orientations, by the signs of the corner of a display matrix.
 _TURNS = {(1, 0, 0, 1): 1, (-1, 0, 0, 1): 2, (-1, 0, 0, -1): 3, (1, 0, 0, -1): 4}
@@ -75,11 +74,11 @@ def read(source: Source) -> Picture:
         count, end = 0, 0.0
         for packet in movie.demux():
             count += packet.stream is stream and packet.size > 0 and not packet.is_discard
-            end = max(end, ((packet.pts or 0) + (packet.duration or 0)) * packet.time_base)
+            end = max(end, ((packet.pts or packet.dts or 0) + (packet.duration or 0)) * packet.time_base)
         stated = movie.duration / av.time_base if kind in ("MKV", "WEBM", "AVI") and movie.duration else 0
         if end < stated - 0.5 or _stated_size(head) > len(data):
             raise OSError("its end is missing")
-        codec, has_alpha = stream.codec_context.name, "ALPHA_MODE" in map(str.upper, stream.metadata)
+        has_alpha = "ALPHA_MODE" in map(str.upper, stream.metadata)
     first = next(_decoded(source, False))
     if re.search(rb"(?s)\xb0[\x81\x82]..?\xba.{2,48}\x54[\xaa\xbb\xcc\xdd](\x81[^\0]|\x82)", head) and not index:
         raise InputError("Matroska's cropping is not supported; apply it first, for example with FFmpeg")
@@ -96,7 +95,7 @@ def read(source: Source) -> Picture:
     if first.colorspace in (_RGB, _UNSPECIFIED):  # players guess it from the size, which is about to change
         first.colorspace = _BT709 if first.height >= 720 else _BT601
     first.color_range = first.color_range or _LIMITED
-    extras = (*map(Extra, lost), Extra("", "video", (source, first, codec), colour=True), Extra("", "video tags"))
+    extras = (*map(Extra, lost), Extra("", "video", (source, first), colour=True), Extra("", "video tags"))
     meta = Metadata(orientation=turn, cicp=(first.color_primaries, first.color_trc), bits=depth, extras=extras)
 
     def frames() -> Iterator[Frame]:
@@ -118,63 +117,76 @@ def _stated_size(head: bytes) -> int:
     return int.from_bytes(head[4:8], "little") if head.startswith(b"RIFF") else 0
 
 
+def _add_picture(result: Any, stream: Any, first: Any, bits: int, kind: str, quality: int) -> Any:
+    """An encoder with the colours, rotation and chroma of `stream`, whose first frame is `first`."""
+    name = "libvpx-vp9" if kind == "WEBM" else "libx265" if bits > 8 else "libx264"
+    chroma = "420" if first.format.chroma_height(4) < 4 else "422" if first.format.chroma_width(4) < 4 else "444"
+    layout = f"yuv{chroma}p" + "10le" * (bits > 8)
+    if (stream.codec_context.name, kind) == ("ffv1", "MKV"):  # an archive's master stays lossless
+        name, layout = "ffv1", first.format.name
+    options = _OPTIONS[name] | {"crf": str(round((100 - quality) / 2) + 3)}
+    picture = result.add_stream(name, stream.guessed_rate, options, time_base=stream.time_base, pix_fmt=layout)
+    picture.thread_type, picture.sample_aspect_ratio = "AUTO", stream.sample_aspect_ratio or Fraction(1)
+    is_rgb = av.VideoFormat(layout).is_rgb
+    picture.colorspace, picture.color_range = (_RGB, _FULL) if is_rgb else (first.colorspace, first.color_range)
+    picture.color_primaries, picture.color_trc = first.color_primaries, first.color_trc
+    if turn := first.side_data.get("DISPLAYMATRIX"):
+        picture.set_display_matrix(np.frombuffer(turn, np.int32) * [1, 1, 1, 1, 1, 1, 0, 0, 1])  # without its offset
+    if name == "libx265" and kind != "MKV":
+        picture.codec_tag = "hvc1"  # the one that Apple's players take
+    return picture
+
+
+def _add_others(result: Any, movie: Any, copies: dict[int, Any], tagged: bool) -> None:
+    """Add to `copies` the streams for which `result` has a place. Unless `tagged`, only languages are told."""
+    for other in movie.streams:
+        with suppress(ValueError):
+            if other.type in ("audio", "subtitle", "attachment"):
+                copies[other.index] = result.add_stream_from_template(other)
+        if copy := copies.get(other.index):
+            wanted = "(?!BPS|NUMBER_OF|_STATISTICS)" if tagged else "language|filename|mimetype"
+            copy.metadata.update({key: text for key, text in other.metadata.items() if re.match(wanted, key)})
+            copy.disposition = other.disposition.value
+    if tagged:
+        result.metadata.update(movie.metadata)
+        result.set_chapters(movie.chapters())
+        if any("." in key for key in movie.metadata):  # a phone's own, with the place and the time
+            result.container_options["movflags"] = "use_metadata_tags"
+
+
 def write_frames(file: BinaryIO, frames: Iterator[Frame], kind: str, header: Header, quality: int) -> list[str]:
     pixels, meta = start = next(frames)
-    (source, first, codec), tagged = meta.contents("video")[0], bool(meta.contents("video tags"))
-    name = "libvpx-vp9" if kind == "WEBM" else "libx265" if meta.bits > 8 else "libx264"
-    name = "ffv1" if (codec, kind) == ("ffv1", "MKV") else name
-    chroma = "420" if first.format.chroma_height(4) < 4 else "422" if first.format.chroma_width(4) < 4 else "444"
-    layout = first.format.name if name == "ffv1" else f"yuv{chroma}p" + "10le" * (meta.bits > 8)
-    spare = [(0, side % 2 * (chroma != "444" and name.startswith("libx"))) for side in pixels.shape[:2]]
-    lost = ["the odd size (an edge is repeated)"] * bool(np.any(spare))
-    lost += ["bits beyond 10"] * (meta.bits > 10 and name != "ffv1")
-    with _open(source) as (movie, stream), av.open(file, "w", {"MKV": "matroska"}.get(kind, kind.lower())) as result:
-        options = _OPTIONS[name] | {"crf": str(round((100 - quality) * 0.5) + 3)}
-        rate, tick = stream.guessed_rate or 25, stream.time_base
-        picture: Any = result.add_stream(name, rate, options, time_base=tick, pix_fmt=layout, thread_type="AUTO")
-        picture.height, picture.width = (side + more for side, (_, more) in zip(pixels.shape, spare, strict=False))
-        picture.sample_aspect_ratio = aspect = stream.sample_aspect_ratio or Fraction(1)
-        lost += ["the pixels' aspect ratio"] * (aspect != 1 and kind == "WEBM")
-        picture.colorspace = matrix = _RGB if av.VideoFormat(layout).is_rgb else first.colorspace
-        picture.color_range = span = _FULL if matrix == _RGB else first.color_range
-        picture.color_primaries, picture.color_trc = first.color_primaries, first.color_trc
-        if turn := first.side_data.get("DISPLAYMATRIX"):
-            picture.set_display_matrix(np.frombuffer(turn, np.int32) * [1, 1, 1, 1, 1, 1, 0, 0, 1])
-        if name == "libx265" and kind != "MKV":
-            picture.codec_tag = "hvc1"  # the one that Apple's players take
-        copies = {stream.index: picture}
-        for other in movie.streams:
-            with suppress(ValueError):  # the container has no place for it
-                if other.type in ("audio", "subtitle", "attachment"):
-                    copies[other.index] = result.add_stream_from_template(other)
-            if (copy := copies.get(other.index)) is None:
-                lost.append(f"its {other.type} stream {other.index}")
-                continue
-            kept = [key for key in other.metadata if tagged or key in ("language", "filename", "mimetype")]
-            copy.metadata.update({key: other.metadata[key] for key in kept if not re.match("BPS|NUMBER_OF|_STAT", key)})
-            copy.disposition = other.disposition.value
-        if tagged:
-            result.metadata.update(movie.metadata)
-            result.set_chapters(movie.chapters())
-            if kind in ("MP4", "MOV") and any("." in key for key in movie.metadata):  # a phone's own, with the place
-                result.container_options["movflags"] = "use_metadata_tags"
-        packets, durations, converter = movie.demux(), {}, VideoReformatter()
-        for pixels, meta in chain([start], frames, [(None, None)]):
-            frame = None
-            if meta:
-                padded = np.pad(pixels, [*spare, (0, 0)], "edge") if np.any(spare) else pixels
-                rgb = av.VideoFrame.from_numpy_buffer(padded, "rgb48le" if meta.bits > 8 else "rgb24")
-                rgb.colorspace = matrix
-                frame = converter.reformat(rgb, format=layout, dst_color_range=span, interpolation=_EXACT)
-                frame.pts, frame.time_base = round(meta.time[0] / tick), tick
-                durations[frame.pts] = round(meta.time[1] / tick) - frame.pts
+    ((source, first),), muxer = meta.contents("video"), {"MKV": "matroska"}.get(kind, kind.lower())
+    options = {"avoid_negative_ts": "make_zero"} if header.format == "MPEG" else {}  # whose clock starts anywhere
+    with _open(source) as (movie, stream), av.open(file, "w", muxer, container_options=options) as result:
+        picture, tick = _add_picture(result, stream, first, meta.bits, kind, quality), stream.time_base
+        _add_others(result, movie, copies := {stream.index: picture}, bool(meta.contents("video tags")))
+        must_be_even = picture.name.startswith("libx") and "444" not in picture.pix_fmt
+        spare = [(0, side % 2 * must_be_even) for side in pixels.shape[:2]]
+        picture.height, picture.width = pixels.shape[0] + spare[0][1], pixels.shape[1] + spare[1][1]
+        lost = ["the odd size (an edge is repeated)"] * bool(np.any(spare))
+        lost += ["bits beyond 10"] * (meta.bits > 10 and picture.name != "ffv1")
+        lost += ["the pixels' aspect ratio"] * (stream.sample_aspect_ratio not in (None, 1) and kind == "WEBM")
+        lost += [f"its {other.type} stream {other.index}" for other in movie.streams if other.index not in copies]
+        packets, converter, durations = movie.demux(), VideoReformatter(), dict[int, int]()
+
+        def encode(frame: Any) -> None:
             for packet in picture.encode(frame):
                 packet.duration = durations.pop(packet.pts, 0)
                 result.mux(packet)
-            for packet in packets:  # up to the next frame's, so that the muxer need hold none back
-                if packet.stream is stream and frame:
-                    break
+            # The other streams keep in step, so that the muxer need hold nothing back.
+            for packet in takewhile(lambda packet: frame is None or packet.stream is not stream, packets):
                 if packet.size and packet.stream is not stream and packet.stream.index in copies:
                     packet.stream = copies[packet.stream.index]
                     result.mux(packet)
+
+        for pixels, meta in chain([start], frames):
+            padded = np.pad(pixels, [*spare, (0, 0)], "edge") if np.any(spare) else pixels
+            rgb = av.VideoFrame.from_numpy_buffer(padded, "rgb48le" if meta.bits > 8 else "rgb24")
+            rgb.colorspace, span = picture.colorspace, picture.color_range
+            frame = converter.reformat(rgb, format=picture.pix_fmt, dst_color_range=span, interpolation=_EXACT)
+            frame.pts, frame.time_base = (pts := round(meta.time[0] / tick)), tick
+            durations[pts] = round(meta.time[1] / tick) - pts
+            encode(frame)
+        encode(None)
     return lost

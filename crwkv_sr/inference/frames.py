@@ -5,6 +5,8 @@ from dataclasses import replace
 from functools import partial
 from itertools import groupby, islice
 
+from crwkv_sr.images.decoding import open_picture
+from crwkv_sr.images.folders import Source
 from crwkv_sr.images.formats import is_video
 from crwkv_sr.images.picture import Frame, Picture
 from crwkv_sr.images.pixels import orient
@@ -12,6 +14,11 @@ from crwkv_sr.inference import pipeline
 from crwkv_sr.inference.recipe import Recipe
 
 _LOT_FRAMES, _LOT_PIXELS = 16, 2**20  # of the frames that are given to the pipeline at once
+
+
+def open_for(recipe: Recipe, source: Source, name: str) -> Picture:
+    """For a network of bands, the pages of a stack are its bands."""
+    return open_picture(source, name, any(net.in_channels not in (1, 3) for net in recipe.networks))
 
 
 def restored_frames(recipe: Recipe, picture: Picture, progress: pipeline.Report | None = None) -> Iterator[Frame]:

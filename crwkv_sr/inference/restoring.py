@@ -19,7 +19,7 @@ from crwkv_sr.images import colour, encoding, exif, formats, pillow
 from crwkv_sr.images.encoding import as_pillow, turned_upright
 from crwkv_sr.images.picture import Metadata
 from crwkv_sr.inference import pipeline
-from crwkv_sr.inference.frames import restored_frames
+from crwkv_sr.inference.frames import open_for, restored_frames
 from crwkv_sr.inference.precision import weight_of
 from crwkv_sr.inference.recipe import Model, Network, Recipe, Settings
 
@@ -151,7 +151,7 @@ def _file(recipe: Recipe, path: str | os.PathLike[str], progress: pipeline.Repor
 def _encoded(
     recipe: Recipe, data: bytes, progress: pipeline.Report | None, name: str | None, quality: int | None, strip: bool
 ) -> bytes:
-    picture, file = images.open_picture(data, "the image"), io.BytesIO()
+    picture, file = open_for(recipe, data, "the image"), io.BytesIO()
     header = picture.header
     kind = encoding.format_for(header, recipe.steps(header.height, header.width).size, formats.by_name(name))
     quality = encoding.quality_for(kind, picture.metadata, quality)
