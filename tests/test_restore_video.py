@@ -11,6 +11,7 @@ from picture_files import restore as restore
 
 import crwkv_sr
 from crwkv_sr.errors import InputError
+from crwkv_sr.images import read_image
 from crwkv_sr.inference import pipeline
 
 av = pytest.importorskip("av")
@@ -102,6 +103,13 @@ def test_rotation_colour_and_depth_are_kept(restore, tmp_path, layout, tags):
     source = film(tmp_path / "a.mov", layout=layout, turn=90, sample_aspect_ratio=Fraction(4, 3), **tags)
     result = restore(source, "--size", "48x999", "--strip-metadata")
     frame = watched(result)[0]
+    crwkv_sr.restore_file(resizer(), source, tmp_path / "b.mov", compare=True)
+    assert (
+        np.abs(
+            read_image(tmp_path / "b.mov.compare.png")[:, 24:] / (257 if "10" in layout else 1) - np.rot90(SCENE)
+        ).mean()
+        < 3
+    )
     assert (frame.width, frame.height, frame.rotation, frame.format.name.replace("j", "")) == (80, 48, 90, layout)
     assert {name: getattr(frame, name) for name in tags} == tags and error(result, source) < 1.5
     with av.open(result) as movie:

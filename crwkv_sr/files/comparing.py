@@ -35,6 +35,7 @@ def side_by_side(pixels: np.ndarray, result: np.ndarray, meta: Metadata, value_r
     pair = np.hstack([resized(pixels, result.shape[:2]), result])
     if pair.dtype != np.uint8:
         before, both = (torch.from_numpy(array[..., :colours]).permute(2, 0, 1) for array in (pixels, pair))
+        value_range = value_range or ((0, 65535) if meta.contents("video") else None)
         shown = to_network(both, Values(before, value_range, meta.nodata).levels).nan_to_num().permute(1, 2, 0)
         pair = np.dstack([with_depth(shown.numpy(), 16), with_depth(pair[..., colours:], 16)])
     return encoding.encode(pair, "PNG", encoding.stripped(meta))[0]

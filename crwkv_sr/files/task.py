@@ -115,8 +115,10 @@ class Task:
                 lost = encoding.write(file, frames, self._kind, self.header, self._quality, strip)
         if self._output.compare:
             _, picture, page = self.job.outputs(compare=True)
+            turn = self._picture.metadata.orientation if formats.is_video(self._kind) else 1
+            pixels, result = images.orient(self.pixels, turn), images.orient(result, turn)
             with self._writing(picture, "PNG") as file:
-                file.write(comparing.side_by_side(self.pixels, result, self._meta, self.steps.value_range))
+                file.write(comparing.side_by_side(pixels, result, self._meta, self.steps.value_range))
             with self._writing(page, "HTML") as file:
                 file.write(comparing.page(self.job.source.name, picture.name, *result.shape[:2]))
             del self.pixels

@@ -22,8 +22,8 @@ def format_for(source: Header, size: tuple[int, int], asked: str | None) -> str:
     """The format of a result of this size, which is refused if the format cannot hold it."""
     own, (height, width) = FORMATS[source.format].becomes or source.format, size
     entry, pixel_bytes = FORMATS[kind := asked or own], source.channels * source.bits // 8
-    if entry.frames != FORMATS[own].frames and (source.frames > 1 or is_video(kind)):
-        what = f"its {source.frames} frames" if source.frames > 1 else "a still picture"
+    if entry.frames != FORMATS[own].frames and (source.frames > 1 or is_video(kind) or is_video(own)):
+        what = f"its {source.frames} frames" if source.frames > 1 or is_video(own) else "a still picture"
         raise InputError(f"{kind} cannot hold {what}; leave it as {own}")
     if max(height, width) > entry.max_side or height * width * pixel_bytes > entry.max_bytes:
         remedy = "" if is_video(kind) else "; use --format png"
@@ -57,8 +57,7 @@ def stripped(meta: Metadata) -> Metadata:
     """Only what is needed to show and print the picture as before. Its pixels will be stored upright."""
     extras = tuple(extra for extra in meta.extras if extra.colour or extra.format is None)  # the latter to be named
     extras += tuple(map(Extra, xmp.attachments(meta.xmp or b"")))
-    meta = replace(meta, dpi=_resolution(meta)) if meta.contents("video") else turned_upright(meta)
-    return replace(meta, exif=None, xmp=None, iptc=None, extras=extras)
+    return replace(turned_upright(meta), exif=None, xmp=None, iptc=None, extras=extras)
 
 
 def quality_for(kind: str, meta: Metadata, asked: int | None) -> int | None:

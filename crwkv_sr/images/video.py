@@ -104,7 +104,7 @@ def read(source: Source) -> Picture:
             time = frame.pts * frame.time_base, (frame.pts + frame.duration) * frame.time_base
             frame.colorspace = frame.colorspace and first.colorspace
             rgb = converter.reformat(frame, first.width, first.height, layout, interpolation=_EXACT)
-            yield rgb.to_ndarray()[shown], replace(meta, time=time)
+            yield rgb.to_ndarray()[shown], replace(meta, time=time, orientation=1)  # turning would cost time
 
     shape = shown[0].stop - (shown[0].start or 0), shown[1].stop - (shown[1].start or 0), 3
     return Picture.of(str(kind), shape, 16 if depth > 8 else 8, meta, frames, frames=count)

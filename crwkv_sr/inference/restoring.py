@@ -142,7 +142,7 @@ def _pillow(recipe: Recipe, image: Image.Image, progress: pipeline.Report | None
 
 def _file(recipe: Recipe, path: str | os.PathLike[str], progress: pipeline.Report | None) -> Image.Image:
     picture = images.open_picture(Path(path).expanduser(), str(path))
-    if picture.header.frames > 1:
+    if picture.header.frames > 1 or formats.is_video(picture.header.format):
         raise InputError(f"{path}: has several pages or frames; use restore_file, or give its bytes")
     pixels, meta = next(restored_frames(recipe, picture, progress))
     return as_pillow(pixels, turned_upright(meta))

@@ -1,0 +1,75 @@
+"""What decoding and encoding add to the networks' time on a video, and whether memory grows with its length.
+
+The video is a pan across a photo, with fresh noise in each frame.
+"""
+
+import argparse
+import resource
+import tempfile
+import time
+from pathlib import Path
+
+import av
+import cv2
+import numpy as np
+import skimage.data
+
+import crwkv_sr
+from crwkv_sr.images import open_picture
+from crwkv_sr.memory import keep_freed_memory
+
+CODINGS = {  # the suffix, the codec, the pixels and the rotation
+    "h264": ("mp4", "libx264", "yuv420p", 0),
+    "portrait": ("mp4", "libx264", "yuv420p", 90),
+    "hevc10": ("mov", "libx265", "yuv420p10le", 0),
+    "vp9": ("webm", "libvpx-vp9", "yuv420p", 0),
+}
+
+
+def film(folder: Path, coding: str, frames: int, height: int) -> Path:
+    (suffix, codec, layout, turn), width = CODINGS[coding], height * 16 // 9 // 2 * 2
+    scene, noise = cv2.resize(skimage.data.coffee(), (2 * width, height)), np.random.default_rng(0)
+    options = {"crf": "23", "preset": "ultrafast", "deadline": "realtime", "x265-params": "log-level=none"}
+    with av.open(path := folder / f"{coding}-{frames}.{suffix}", "w") as movie:
+        picture = movie.add_stream(codec, 25, options, width=width, height=height, pix_fmt=layout)
+        picture.set_display_rotation(turn)
+        for index in range(frames):
+            pixels = scene[:, 2 * index % width :][:, :width] + 4 * noise.standard_normal((height, width, 1), "f4")
+            movie.mux(picture.encode(av.VideoFrame.from_ndarray(pixels.clip(0, 255).astype(np.uint8))))
+        movie.mux(picture.encode())
+    return path
+
+
+def seconds_of_the_networks(networks: list, source: Path) -> float:
+    """In a run of their own, since an encoder's threads would slow them. Decoding is not timed."""
+    picture, seconds = open_picture(source, source.name), 0.0
+    for pixels, _ in picture.frames():
+        start = time.perf_counter()
+        crwkv_sr.restore(networks, pixels, value_range=(0, 2**picture.header.bits - 1))
+        seconds += time.perf_counter() - start
+    return seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="+")
+    parser.add_argument("--codings", nargs="+", choices=CODINGS, default=["h264"])
+    parser.add_argument("--frames", nargs="+", type=int, default=[24])
+    parser.add_argument("--height", type=int, default=360)
+    args = parser.parse_args()
+    keep_freed_memory()
+    networks = [crwkv_sr.load(model) for model in args.models]
+    with tempfile.TemporaryDirectory() as folder:
+        crwkv_sr.restore(networks, film(Path(folder), "h264", 4, args.height).read_bytes())
+        for source in (film(Path(folder), name, n, args.height) for name in args.codings for n in args.frames):
+            start = time.perf_counter()
+            crwkv_sr.restore_file(networks, source, Path(folder, "out"))
+            whole, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
+            alone = seconds_of_the_networks(networks, source)
+            print(
+                f"{source.stem}: {whole:.2f} s, {whole / alone - 1:+.0%} on the networks' {alone:.2f} s; {peak:.0f} MB"
+            )
+
+
+if __name__ == "__main__":
+    main()
