@@ -6,13 +6,15 @@ import os
 import sys
 import traceback
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from .errors import InputError, out_of_memory
 
+# `registration` hands down BasicSR's, to rebuild checkpoints by. The argument says whether it is worth its slow import.
+network_registries: list[Callable[[bool], dict[str, Any]]] = []
 _imported: dict[str, ModuleType] = {}
 
 
@@ -44,7 +46,7 @@ def beside(name: str, folder: Path) -> str:
 
 def import_code(names: Iterable[str | os.PathLike[str]]) -> None:
     """Import each file, package folder or module, once. A module may also be in the working directory."""
-    for given in map(os.fspath, names):
+    for given in (os.fspath(name) for name in names):
         path = Path(os.path.expanduser(given))
         is_file = path.suffix == ".py" or not all(part.isidentifier() for part in given.split("."))
         name = str(path.resolve()).removesuffix(f"{os.sep}__init__.py") if is_file else given

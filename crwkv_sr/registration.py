@@ -12,7 +12,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from . import repairs
+from . import importing, repairs
 from .errors import InputError
 
 # Registering imports all of these, so it cannot begin while one of them is half imported.
@@ -59,10 +59,20 @@ class _Loader:
 
 def register_with_basicsr() -> None:
     """Now if BasicSR has been imported, and otherwise as soon as it is."""
+    importing.network_registries[:] = [_networks]
     if sys.modules.get("basicsr") is not None:
         register()
     elif _Finder not in sys.meta_path:
         sys.meta_path.insert(0, _Finder)
+
+
+def _networks(may_import: bool) -> dict[str, Any]:
+    if may_import or "basicsr" in sys.modules:
+        with suppress(ImportError):  # it is absent, or a fork with no registry
+            from basicsr.utils.registry import ARCH_REGISTRY
+
+            return dict(iter(ARCH_REGISTRY))
+    return {}
 
 
 def register() -> None:

@@ -58,6 +58,12 @@ def test_everything_is_registered_and_the_hosts_names_stay(monkeypatch):
         "RestorationDataset",
         "PSNRLoss",
         "FFTLoss",
+        "FeatureCritic",
+        "FeatureLoss",
+        "GridLoss",
+        "ToneLoss",
+        "calculate_dists",
+        "calculate_lpips",
         "calculate_ssim_3d",
     }
     monkeypatch.setitem(registry.LOSS_REGISTRY._obj_map, "PSNRLoss", torch.nn.MSELoss)

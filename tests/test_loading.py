@@ -78,7 +78,7 @@ def test_a_file_cut_short_gets_one_line(suffix, tmp_path):
 
 
 def test_an_unknown_name_lists_the_bundled_ones():
-    with pytest.raises(InputError, match="sr-x2, sr-x3, sr-x4, denoise"):
+    with pytest.raises(InputError, match=r"sr-x2, sr-x3, sr-x4, .*denoise"):
         crwkv_sr.load("sr-x5")
 
 

@@ -2,6 +2,5 @@
 
 from .crwkv_arch import CRWKV
 from .omnirwkvsr_arch import OmniRWKVSR
-from .rebuild import from_state
 
-__all__ = ["CRWKV", "OmniRWKVSR", "from_state"]
+__all__ = ["CRWKV", "OmniRWKVSR"]

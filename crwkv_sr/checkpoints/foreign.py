@@ -2,18 +2,26 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import partial
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..errors import InputError, out_of_memory
+from .description import Description
 
 _HALVES = (torch.bfloat16, torch.float16)
 _PROBED_SIDE = 64
+
+
+class Sizes(NamedTuple):
+    """What a network asks of an image's sides."""
+
+    multiple: int = 1
+    minimum: int = 0
+    square: bool = False
 
 
 class Foreign(nn.Module):
@@ -29,18 +37,19 @@ class Foreign(nn.Module):
         architecture: str,
         upscale: int,
         channels: tuple[int, int],
-        padding: Callable[[int, int], tuple[int, int]],
+        sizes: Sizes,
         call: Callable[[nn.Module, Tensor], Tensor] = nn.Module.__call__,
     ) -> None:
-        """`padding` gives the columns and rows that an image of a width and a height lacks."""
         super().__init__()
         self.model, self.architecture, self.upscale = model, architecture, upscale
         self.in_channels, self.out_channels = channels
-        self._padding, self._call = padding, call
+        self.sizes, self._call = sizes, call
 
     def forward(self, image: Tensor) -> Tensor:
         height, width = image.shape[2:]
-        right, below = self._padding(width, height)
+        sides = [max(side, self.sizes.minimum) for side in (height, width)]
+        sides = [side + -side % self.sizes.multiple for side in ([max(sides)] * 2 if self.sizes.square else sides)]
+        below, right = sides[0] - height, sides[1] - width
         if right or below:
             mirrored = min(right, width - 1), min(below, height - 1)
             image = F.pad(image, (0, mirrored[0], 0, mirrored[1]), "reflect")
@@ -55,6 +64,9 @@ class Foreign(nn.Module):
 
 
 def architecture(network: nn.Module) -> str:
+    """As its checkpoint names it, which may be by a function that builds it."""
+    if stated := getattr(network, "crwkv_sr_description", Description()).network:
+        return stated["type"]
     return network.architecture if isinstance(network, Foreign) else type(network).__name__
 
 
@@ -81,17 +93,18 @@ def by_spandrel(state: Mapping[str, Tensor]) -> Foreign:
         raise InputError(f"spandrel cannot load these weights: {' '.join(str(error).split())[:200]}") from error
     if not isinstance(found, spandrel.ImageModelDescriptor):
         raise InputError(f"{found.architecture.name} takes more than an image")
+    sizes = found.size_requirements
     net = Foreign(
         found.model,
         architecture=found.architecture.name,
         upscale=found.scale,
         channels=(found.input_channels, found.output_channels),
-        padding=found.size_requirements.get_padding,
+        sizes=Sizes(sizes.multiple_of, sizes.minimum, sizes.square),
         call=found._call_fn,
     )
     supported = (True, found.supports_bfloat16, found.supports_half)
     net.dtypes = tuple(dtype for dtype, works in zip(net.dtypes, supported, strict=True) if works)
-    net.tileable = found.tiling is spandrel.ModelTiling.SUPPORTED
+    net.tileable = found.tiling is not spandrel.ModelTiling.INTERNAL  # where they are discouraged, memory still counts
     return net
 
 
@@ -108,17 +121,6 @@ def for_any_image(net: nn.Module) -> nn.Module:
             with suppress(RuntimeError, ValueError, AssertionError, TypeError), torch.no_grad():
                 _, outputs, height, width = net(first.new_zeros(1, channels, side, side)).shape
                 if height == width and height % side == 0:
-                    shape: Any = {"upscale": height // side, "channels": (channels, outputs)}
-                    padding = partial(_to_multiple, multiple)
-                    return Foreign(net, architecture=type(net).__name__, padding=padding, **shape).train(net.training)
+                    found: Any = {"upscale": height // side, "channels": (channels, outputs), "sizes": Sizes(multiple)}
+                    return Foreign(net, architecture=type(net).__name__, **found).train(net.training)
     raise InputError(f"{type(net).__name__} does not turn one image, [B, C, H, W], into another")
-
-
-def _to_multiple(multiple: int, width: int, height: int) -> tuple[int, int]:
-    return -width % multiple, -height % multiple
-
-
-def __getattr__(name: str) -> Any:  # until its last callers import these from their own modules
-    from . import loading, locating
-
-    return getattr({"rebuild": loading, "short_names": locating}.get(name), name)

@@ -1,27 +1,22 @@
 """From weights and their description to a network."""
 
-import sys
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..archs import CRWKV, OmniRWKVSR, from_state
-from ..archs.rebuild import describe
+from ..archs import CRWKV, OmniRWKVSR
 from ..archs.switches import NOT_DATA, Network, lineage
 from ..errors import InputError, out_of_memory
-from .bundled import BUNDLED as BUNDLED
+from ..importing import network_registries
 from .description import Description, Normalisation
 from .foreign import Foreign, by_spandrel, for_any_image
 from .locating import Location
-from .locating import locate as locate
 from .reading import Checkpoint, read
-from .reading import read_state as read_state
+from .shapes import describe, from_state
 
 _OURS = (CRWKV.__name__, OmniRWKVSR.__name__)
 
@@ -132,15 +127,11 @@ def _described(network: dict[str, Any], state: dict[str, Tensor]) -> nn.Module:
 
 
 def _registered(name: str) -> Callable[..., nn.Module]:
-    """What `type: name` stands for. A subclass of our networks needs no BasicSR, which takes seconds to import."""
+    """What `type: name` stands for. A subclass of our networks need not be registered, so it runs without BasicSR."""
     subclasses = {cls.__module__: cls for cls in _subclasses(Network) if cls.__name__ == name}
-    if find_spec("basicsr") is not None and (len(subclasses) != 1 or "basicsr" in sys.modules):
-        with suppress(ImportError):  # a fork with no registry
-            from basicsr.utils.registry import ARCH_REGISTRY
-
-            known = dict(iter(ARCH_REGISTRY))
-            if build := known.get(name, known.get(f"{name}_basicsr")):
-                return build
+    for known in (registry(not subclasses) for registry in network_registries):
+        if build := known.get(name, known.get(f"{name}_basicsr")):
+            return build
     if len(subclasses) == 1:
         return subclasses.popitem()[1]
     raise InputError(
@@ -149,7 +140,7 @@ def _registered(name: str) -> Callable[..., nn.Module]:
     )
 
 
-def _subclasses(base: type) -> Iterator[type]:
+def _subclasses(base: type[Network]) -> Iterator[type[Network]]:
     for cls in base.__subclasses__():
         yield cls
         yield from _subclasses(cls)

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..archs.release_layout import convert_release
 from ..archs.switches import DESCRIPTION
 from ..errors import InputError, out_of_memory
+from .authors_layout import convert_release
 from .description import KEY, Description
 from .locating import Location, locate
 

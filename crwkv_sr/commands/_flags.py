@@ -1,11 +1,18 @@
 """The flags that several commands share, BasicSR's among them."""
 
 import argparse
+import re
 from typing import Any
 
 from ..errors import InputError
 
 MODEL_HELP = "a bundled name, a checkpoint of ours or any that spandrel loads, or hf://OWNER/REPO/FILE"
+
+
+def size(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"([0-9]{1,9})(?:[xX×]([0-9]{1,9}))?", text)):
+        raise argparse.ArgumentTypeError(f"write it as WIDTHxHEIGHT, such as 256x256, not {text!r}")
+    return int(match[1]), int(match[2] or match[1])
 
 
 def add_imports(parser: argparse.ArgumentParser) -> None:

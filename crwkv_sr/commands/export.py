@@ -9,7 +9,7 @@ import argparse
 from pathlib import Path
 
 from ..errors import InputError
-from ._flags import MODEL_HELP, add_imports
+from ._flags import MODEL_HELP, add_imports, size
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("model", metavar="MODEL", help=MODEL_HELP)
     add("-o", "--output", type=Path, required=True, metavar="FILE", help="a .safetensors, .pth or .onnx file")
     add("--float16", action="store_true", help="store the weights in half the size; they load as float32")
+    add("--size", type=size, metavar="WxH", help="ONNX for one image of this size, if a network allows no free sizes")
     add("--overwrite", action="store_true", help="replace FILE if it exists")
     add_imports(parser)
 
@@ -37,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
         if not args.overwrite:
             raise InputError(f"{args.output}: already exists; --overwrite replaces it")
     net = load(args.model)
-    export(net, args.output, float16=args.float16)
+    export(net, args.output, float16=args.float16, size=args.size)
     about = description_of(net)
     if args.output.suffix.lower() == ".pth" and about.network:  # all that is printed is YAML, to paste or redirect
         print(f"# wrote {args.output}; name it in path:pretrain_network_g")

@@ -2,22 +2,15 @@
 
 import argparse
 import json
-import re
 
 from ..errors import InputError
-from ._flags import MODEL_HELP, add_network_flags, network_options
-
-
-def _size(text: str) -> tuple[int, int]:
-    if not (match := re.fullmatch(r"([0-9]{1,9})(?:[xX×]([0-9]{1,9}))?", text)):
-        raise argparse.ArgumentTypeError(f"write it as WIDTHxHEIGHT, such as 256x256, not {text!r}")
-    return int(match[1]), int(match[2] or match[1])
+from ._flags import MODEL_HELP, add_network_flags, network_options, size
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", nargs="?", metavar="MODEL", help=MODEL_HELP)
-    add("--size", type=_size, default=(256, 256), metavar="WxH", help="of the input (default: 256x256)")
+    add("--size", type=size, default=(256, 256), metavar="WxH", help="of the input (default: 256x256)")
     add("--json", action="store_true", help="print JSON")
     add("--no-timing", action="store_true", help="count only, which is quick at any size")
     add_network_flags(parser)

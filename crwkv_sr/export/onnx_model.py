@@ -17,9 +17,10 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from .. import ops
-from ..errors import InputError
+from ..checkpoints.foreign import Sizes, architecture
+from ..errors import InputError, out_of_memory
 from ..layers import frequency_mix, shifts
-from . import onnx_forms
+from . import onnx_fixed_decay, onnx_forms
 
 OPSET = 18
 TOLERANCE = 1e-3
@@ -50,9 +51,9 @@ class _Tracing(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if any(id(x) in self.dependent for x in _tensors([args, *kwargs.values()])):
-            if function in _FORMS:
+            if form := self._form(function, args, kwargs):
                 with self:
-                    return _FORMS[function](*args, **kwargs)
+                    return form(*args, **kwargs)
             result = function(*args, **kwargs)
             changed = args[0] if function is Tensor.__setitem__ else result
             self.dependent.update((id(x), x) for x in _tensors(changed))
@@ -63,6 +64,19 @@ class _Tracing(TorchFunctionMode):
             return function(*args, **kwargs)
         finally:
             torch._C._set_tracing_state(tracer)  # type: ignore[attr-defined]
+
+    def _form(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """The forms of torch's own functions are for our networks' calls. Other people's code makes other ones."""
+        if function is torch.ops.crwkv_sr.bi_wkv.default and id(args[0]) not in self.dependent:
+            return onnx_fixed_decay.bi_wkv
+        if function is Tensor.mean:
+            applies = len(args) == 2 and isinstance(args[1], tuple | list) and kwargs == {"keepdim": True}
+        elif function is F.interpolate:
+            is_plain = not (kwargs.get("align_corners") or kwargs.get("antialias")) and args[0].dim() == 4
+            applies = is_plain and kwargs.get("mode") == "bicubic" and type(kwargs.get("scale_factor")) is int
+        else:
+            applies = True
+        return _FORMS.get(function) if applies else None
 
 
 def _tensors(value: Any) -> list[Tensor]:
@@ -80,6 +94,7 @@ def trace(function: Callable[[Tensor], Tensor], example: Tensor, free_axes: dict
 
     class Traced(nn.Module):
         def forward(self, image: Tensor) -> Tensor:
+            torch._C._jit_set_onnx_log_enabled(False)  # the exporter turns it on, and at a failure prints all the graph
             with ops.using("torch"), _Tracing(image):
                 return function(image)
 
@@ -112,28 +127,50 @@ def _drop_repeats(graph: onnx.GraphProto) -> None:
     graph.node.extend(first.values())
 
 
-def to_onnx(net: Any) -> onnx.ModelProto:
-    """A model that takes float32 [B, C, H, W] in 0..1, with any B, H and W."""
+def to_onnx(net: Any, size: tuple[int, int] | None = None) -> onnx.ModelProto:
+    """A model that takes float32 [B, C, H, W] in 0..1: with any B, H and W, or one image of `size`, (width, height)."""
     frozen = deepcopy(net).eval().requires_grad_(False)
-    model = trace(frozen, torch.zeros(2, net.in_channels, 19, 27), {0: "batch", 2: "height", 3: "width"})
-    sides = [side if net.upscale == 1 else f"{net.upscale}*{side}" for side in ("height", "width")]
-    shape: list[str | int] = ["batch", net.out_channels, *sides]
+    shape: list[str | int]
+    if size:
+        model = trace(frozen, torch.zeros(1, net.in_channels, *size[::-1]), {})
+        shape = [1, net.out_channels, *(net.upscale * side for side in size[::-1])]
+    else:
+        example = torch.zeros(2, net.in_channels, *_at_least(net, 19, 27))  # odd sides, so that any padding is traced
+        model = trace(frozen, example, {0: "batch", 2: "height", 3: "width"})
+        sides = [side if net.upscale == 1 else f"{net.upscale}*{side}" for side in ("height", "width")]
+        shape = ["batch", net.out_channels, *sides]
     model.graph.output[0].CopyFrom(onnx.helper.make_tensor_value_info("restored", onnx.TensorProto.FLOAT, shape))
     return model
 
 
+def _at_least(net: nn.Module, *sides: int) -> list[int]:
+    sizes = getattr(net, "sizes", Sizes())
+    return [side + max(sizes.minimum, sizes.multiple) // 2 * 2 for side in sides]
+
+
 @torch.no_grad()
-def checked(net: Any, metadata: dict[str, str]) -> bytes:
-    """The model's file, once ONNX Runtime has given torch's result on a batch of another shape than the traced one."""
-    model = to_onnx(net)
-    onnx.helper.set_model_props(model, metadata)
-    content = model.SerializeToString()
+def checked(net: Any, metadata: dict[str, str], size: tuple[int, int] | None = None) -> bytes:
+    """The model's file, once ONNX Runtime has given torch's result on batches of other shapes than the traced one."""
+    shapes = [(1, *size[::-1])] if size else [(3, *_at_least(net, 45, 34)), (1, *_at_least(net, 64, 128))]
+    hint = "" if size else "; if its code fixes the size, give one with --size"
     random = torch.Generator().manual_seed(0)
-    shapes = F.interpolate(torch.rand(3, net.in_channels, 5, 7, generator=random), (45, 34), mode="bilinear")
-    images = 0.9 * shapes + 0.1 * torch.rand(shapes.shape, generator=random)
-    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    with ops.plain():  # for small images, quicker than compiling the kernels
-        error = (net(images) - torch.from_numpy(session.run(None, {"image": images.numpy()})[0])).abs().max()
-    if not error <= TOLERANCE:
-        raise InputError(f"with these weights ONNX Runtime differs from torch by {error:.2g}, so nothing was written")
+    try:
+        model = to_onnx(net, size)
+        onnx.helper.set_model_props(model, metadata)
+        content = model.SerializeToString()
+        settings = onnxruntime.SessionOptions()
+        settings.log_severity_level = 4  # its errors are raised as well as logged
+        session = onnxruntime.InferenceSession(content, settings, providers=["CPUExecutionProvider"])
+        for batch, *sides in shapes:
+            smooth = F.interpolate(torch.rand(batch, net.in_channels, 5, 7, generator=random), sides, mode="bilinear")
+            images = 0.9 * smooth + 0.1 * torch.rand(smooth.shape, generator=random)
+            with ops.plain():  # for small images, quicker than compiling the kernels
+                error = (net(images) - torch.from_numpy(session.run(None, {"image": images.numpy()})[0])).abs().max()
+            if not error <= TOLERANCE:
+                raise InputError(f"ONNX Runtime differs from torch by {error:.2g}, so nothing was written{hint}")
+    except Exception as fault:  # of other people's code, the exporter or the runtime, which share no type
+        if isinstance(fault, InputError) or out_of_memory(fault):
+            raise
+        reason = " ".join(str(fault).split()).partition(". ")[0].rstrip(".")[:200]
+        raise InputError(f"{architecture(net)} cannot be written as ONNX: {reason}{hint}") from fault
     return content

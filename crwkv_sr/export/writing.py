@@ -2,7 +2,6 @@
 
 import io
 import os
-from collections.abc import Callable
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -18,6 +17,8 @@ from ..checkpoints.loading import description_of
 from ..checkpoints.writing import pth_content, stored_state
 from ..errors import InputError
 
+MAX_SIDE = 2048  # of an ONNX model of one size, which is traced and checked whole
+
 
 def _state(net: nn.Module, float16: bool) -> dict[str, Tensor]:
     """Each tensor with memory of its own, since safetensors refuses tied ones."""
@@ -28,40 +29,50 @@ def _state(net: nn.Module, float16: bool) -> dict[str, Tensor]:
     return state | {name: half for name, half in halves.items() if half.isfinite().all()}
 
 
-def _safetensors(net: nn.Module, about: Description, float16: bool) -> bytes:
-    return safetensors.torch.save(stored_state(_state(net, float16), about), {KEY: about.to_json()})
+def _safetensors(state: dict[str, Tensor], about: Description) -> bytes:
+    return safetensors.torch.save(stored_state(state, about), {KEY: about.to_json()})
 
 
-def _pth(net: nn.Module, about: Description, float16: bool) -> bytes:
+def _pth(state: dict[str, Tensor], about: Description) -> bytes:
     """BasicSR reads `params` by default, and falls back on it when it is asked for `params_ema`."""
     file = io.BytesIO()
-    torch.save(pth_content({"params": _state(net, float16)}, about), file)
+    torch.save(pth_content({"params": state}, about), file)
     return file.getvalue()
 
 
-def _onnx(net: nn.Module, about: Description, float16: bool) -> bytes:
-    if float16:
-        raise InputError("an ONNX model stays in float32")
+def _onnx(net: nn.Module, about: Description, size: tuple[int, int] | None) -> bytes:
     if not (find_spec("onnx") and find_spec("onnxruntime")):
         raise InputError("ONNX export needs two more packages: pip install onnx onnxruntime")
     from .onnx_model import checked
 
-    return checked(net, {KEY: about.to_json()})
+    return checked(net, {KEY: about.to_json()}, size)
 
 
-_FORMATS: dict[str, Callable[[nn.Module, Description, bool], bytes]]
-_FORMATS = {".safetensors": _safetensors, ".pth": _pth, ".onnx": _onnx}
+_OF_WEIGHTS = {".safetensors": _safetensors, ".pth": _pth}
 
 
-def export(net: nn.Module, path: str | os.PathLike[str], *, float16: bool = False, **stated: Any) -> None:
+def export(
+    net: nn.Module,
+    path: str | os.PathLike[str],
+    *,
+    float16: bool = False,
+    size: tuple[int, int] | None = None,
+    **stated: Any,
+) -> None:
     """Write a float32 network on the CPU to a `.safetensors`, `.pth` or `.onnx` file, replacing any that is there.
 
-    `float16` halves the file. `stated` are fields of its `Description`, in place of those that it was loaded with.
+    `float16` halves a file of weights. `size` is the one (width, height) that an ONNX model is to take. `stated` are
+    fields of the network's `Description`, in place of those that it was loaded with.
     """
     path = Path(os.path.expanduser(path))
-    if path.suffix.lower() not in _FORMATS:
+    suffix, about = path.suffix.lower(), replace(description_of(net), **stated)
+    if suffix not in (*_OF_WEIGHTS, ".onnx"):
         raise InputError(f"{path}: the name must end in .safetensors, .pth or .onnx")
-    content = _FORMATS[path.suffix.lower()](net, replace(description_of(net), **stated), float16)
+    if float16 if suffix == ".onnx" else size:
+        raise InputError("--size is for ONNX alone, and --float16 for the other formats")
+    if size and not 1 <= min(size) <= max(size) <= MAX_SIDE:
+        raise InputError(f"each side must be from 1 to {MAX_SIDE} pixels, not {size[0]} x {size[1]}")
+    content = _onnx(net, about, size) if suffix == ".onnx" else _OF_WEIGHTS[suffix](_state(net, float16), about)
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as file:
         file.write(content)

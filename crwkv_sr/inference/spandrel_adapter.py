@@ -16,7 +16,7 @@ from spandrel import (
 from torch import nn
 
 from ..archs import CRWKV, OmniRWKVSR
-from ..archs.release_layout import convert_release
+from ..checkpoints.authors_layout import convert_release
 from ..checkpoints.loading import for_plain_images, network_of, our_class
 from ..checkpoints.reading import Checkpoint, read
 from .tiling import tiled

@@ -1,12 +1,16 @@
 """What a run's options say about the weights that it saves, and whether given weights are of its network."""
 
+import inspect
+import json
 from collections import Counter
 
 from torch import nn
 
-from ..archs.switches import lineage
+from ..archs import CRWKV, OmniRWKVSR
+from ..archs.switches import NOT_DATA, Network, lineage
 from ..checkpoints.description import Description
 from ..checkpoints.loading import description_of
+from ..checkpoints.reading import Checkpoint
 from ..config import Options
 from ..config.types import several
 from ..errors import InputError
@@ -43,9 +47,11 @@ def _degradation(data: Options) -> object:
 
 
 def check_class(about: Description, net: nn.Module, opt: Options, source: object) -> None:
-    """Refuse a variant's weights for the network that it derives from, whose tensors it may share."""
+    """Refuse a variant's weights for its parent, or for other arguments of its own: the tensors may be the same."""
     if about.network is None:
         return
+    if isinstance(net, Network) and about.network["type"] == type(net).__name__:
+        _check_arguments(about.network, net, source)
     sections = (section for key, section in opt.items() if key.startswith("network_") and section)
     named = {section["type"] for section in sections} or {about.network["type"]}
     if about.network["type"] not in named and type(net).__name__ in about.classes and named & {*about.classes}:
@@ -53,3 +59,13 @@ def check_class(about: Description, net: nn.Module, opt: Options, source: object
             f"{source} holds the weights of a {about.network['type']}, not of a plain {type(net).__name__}: "
             f"give that as network_g:type, with --import FILE, or leave network_g out"
         )
+
+
+def _check_arguments(trained: Options, net: Network, source: object) -> None:
+    """Those of our own two networks show in the shapes and the switches, or only set start values."""
+    ours = {name for network in (CRWKV, OmniRWKVSR) for name in inspect.signature(network).parameters}
+    built = Checkpoint.of(net.state_dict()).description.network or {}
+    for name, parameter in inspect.signature(type(net)).parameters.items():
+        before, now = (json.dumps(given.get(name, parameter.default), default=str) for given in (trained, built))
+        if name not in ours and before != now and NOT_DATA not in before + now:
+            raise InputError(f"{source} was trained with {name}: {before}, but network_g has {now}")

@@ -67,7 +67,7 @@ def plan(source: Source, network: Any, start: str, data: Options, out: Path, ste
     """Write the held-out pictures and what is trained on to `out`, and return the options."""
     budget, scale = _GPU if torch.cuda.is_available() else _CPU, source.scale
     if sharp:
-        _check_perceptual(source.channels)
+        _check_perceptual(source.channels, description_of(network).normalisation)
     sets = split(source, out, held_out=budget.held_out, held_side=budget.held_side, pieces_mb=budget.pieces_mb)
 
     wanted = budget.side * (1 if scale > 1 else 2)
@@ -76,7 +76,7 @@ def plan(source: Source, network: Any, start: str, data: Options, out: Path, ste
     side = min(wanted, int(np.quantile(sets.sides, 0.25, method="lower")))  # so that most pictures take part
     batch = min(budget.batch * (wanted // side) ** 2, 16)
     steps = steps or budget.steps
-    common = {"type": "RestorationDataset", "color": "grey" if source.channels == 1 else "rgb"}
+    common: Options = {"type": "RestorationDataset", "color": "grey" if source.channels == 1 else "rgb"}
     about = description_of(network)
     common |= (about.normalisation or {}) | ({"value_range": about.value_range} if about.value_range else {})
     # Other people's networks are larger, and have met no step as long as Muon's.
@@ -114,9 +114,11 @@ def plan(source: Source, network: Any, start: str, data: Options, out: Path, ste
     return _against_a_critic(opt) if sharp else opt
 
 
-def _check_perceptual(channels: int) -> None:
+def _check_perceptual(channels: int, normalisation: object) -> None:
     """Before anything is written: DISTS needs an extra, VGG-16 a download, and both colour or grey."""
     try:
+        if normalisation:
+            raise InputError("it would have to take plain 0..1, and it has a mean and std")
         calculate_dists(*np.zeros((2, 16, 16, channels)))
     except InputError as error:
         raise InputError(f"to keep the model sharp, {error}. With --no-sharp it is tuned for PSNR") from error

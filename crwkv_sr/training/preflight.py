@@ -21,8 +21,9 @@ from ..config.types import several
 from ..data import RestorationDataset, locate
 from ..errors import InputError, out_of_memory
 from ..models import RestorationModel, ScoringModel
+from ..models.cases import check_fit
 from ..models.checkpoints import logger
-from ..models.evaluation import check_fit, evaluate, try_metrics
+from ..models.evaluation import evaluate, try_metrics
 from ..models.stock import model_class
 from .options import dataset_class
 from .outputs import Log, logging_for

@@ -1,4 +1,4 @@
-"""Rebuilding a network from its weights alone."""
+"""Rebuilding either of our networks from the names and shapes of its weights."""
 
 import math
 import re
@@ -7,11 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
+from ..archs import CRWKV, OmniRWKVSR
+from ..archs.switches import recorded
 from ..errors import InputError
-from .crwkv_arch import CRWKV
-from .omnirwkvsr_arch import OmniRWKVSR
-from .release_layout import convert_release
-from .switches import recorded
 
 State = Mapping[str, Tensor]
 
@@ -80,9 +78,8 @@ def describe(state: State) -> tuple[type[CRWKV] | type[OmniRWKVSR], dict[str, An
 
 
 def from_state(state: State) -> CRWKV | OmniRWKVSR:
-    """The float32 network that has this state dict, which may be in the layout of CRWKV's authors."""
+    """The float32 network that has this state dict."""
     try:
-        state = convert_release(state)
         network_class, arguments = describe(state)
         network = network_class(**arguments)
         missing, unexpected = network.load_state_dict(state, strict=False)

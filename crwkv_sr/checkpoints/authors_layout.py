@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from ..archs.switches import PREFIX
 from ..errors import InputError
-from .switches import PREFIX
 
 _NAMES = {
     "patch_embed": "stem",
