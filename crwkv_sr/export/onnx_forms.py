@@ -13,6 +13,7 @@ from ..layers import shifts
 _SUM_CHUNK = 32
 _FLOAT32_DECAY = 40.0  # of w T: up to here, every term of BiWKV that matters stays within the range of float32
 _CHUNK = 16
+_GROUP = 32  # chunks
 _MAX_RATE = 9.0  # a decay below e^-9 counts as that, which keeps a chunk's factors within e^±72
 
 
@@ -50,33 +51,55 @@ def _sum_before(x: Tensor) -> Tensor:
 def wkv6(
     r: Tensor, k: Tensor, v: Tensor, w: Tensor, u: Tensor, bidirectional: bool, width: int, backend: str
 ) -> Tensor:
-    """Attention within chunks as matrix products, and a `Scan` over the chunks' states."""
-    batch, tokens, heads, size = r.shape
-
-    def turned(x: Tensor, columns: int) -> Tensor:
-        by_rows = isinstance(width, int) and width == 1  # a traced width is a tensor, whose value must not be fixed
-        return x if by_rows else x.reshape(batch, -1, columns, heads * size).transpose(1, 2).reshape(r.shape)
-
+    """Attention within chunks as matrix products, and `Scan`s over the chunks' states."""
+    heads, size = u.shape
     rate = w.exp().clamp(max=_MAX_RATE)
-    parts = [_chunked(turned(x, width), _CHUNK).permute(1, 0, 3, 2, 4) for x in (r, k, v, rate)]
-    y = _recurrence(*parts, reverse=False)
-    if bidirectional:
-        y = y + _recurrence(*parts, reverse=True)
-    y = y.permute(1, 0, 3, 2, 4).flatten(1, 2)[:, :tokens]
-    return turned(y, tokens // width) + (r * u * k).sum(3, keepdim=True) * v
+    within_heads = torch.block_diag(*u[:, :, None].expand(-1, -1, size))
+    y = ((r * k).flatten(2) @ within_heads).reshape(r.shape) * v
+    for reverse in (False, True)[: 1 + bidirectional]:
+        there, back = _chunk_order(r.shape[0], r.shape[1], heads, width, reverse)
+        scanned = _recurrence(*(F.embedding(there, x.reshape(-1, size)) for x in (r, k, v, rate)))
+        y = y + F.embedding(back, scanned.reshape(-1, size))
+    return y
 
 
-def _recurrence(r: Tensor, k: Tensor, v: Tensor, rate: Tensor, *, reverse: bool) -> Tensor:
-    """r_t S_t for tensors [chunks, B, H, L, N], where a token's decay is e^-rate."""
-    earlier = _earlier(_CHUNK, reverse)
-    middle = rate.sum(3, keepdim=True) * 0.5
-    before = earlier @ rate - middle
+def _chunk_order(batch: int, tokens: int, heads: int, width: int, reverse: bool) -> tuple[Tensor, Tensor]:
+    """The rows of [B, T, H, N] that make up [chunk in its group, group, B, H, L, N], and the other way round.
+
+    So one `Gather` turns, reverses, pads and splits a map. The padding repeats a token, after all that count.
+    """
+    span, items, each_head = _GROUP * _CHUNK, torch.arange(batch)[:, None, None], torch.arange(heads)
+    groups, steps = (tokens + span - 1) // span, torch.arange(tokens)
+    order = steps.reshape(-1, width).t().flatten()
+    order = F.pad(order.flip(0) if reverse else order, (0, groups * span - tokens))
+    first = (order * heads).reshape(-1, _GROUP, 1, 1, _CHUNK).transpose(0, 1)
+    there = first + (items * tokens * heads + each_head[:, None])
+
+    chunks = torch.arange(_GROUP * groups).reshape(_GROUP, -1).t().reshape(-1, 1)
+    first = (chunks * (batch * heads * _CHUNK) + torch.arange(_CHUNK)).flatten()[:tokens]
+    first = (first.flip(0) if reverse else first).reshape(width, -1).t().flatten()
+    return there, (first + (items * heads + each_head[:, None]) * _CHUNK).transpose(1, 2)
+
+
+def _recurrence(r: Tensor, k: Tensor, v: Tensor, rate: Tensor) -> Tensor:
+    """r_t S_t for tensors in `_chunk_order`, where a token's decay is e^-rate."""
     # The decay between two tokens splits into a factor for each, taken from the middle of the chunk.
-    r, k = r * (-before).exp(), (k * (before + rate).exp()).transpose(3, 4)
-    attention = torch.where(earlier.bool(), r @ k, 0.0)  # the rest may have overflowed
-    half = (-middle).exp().transpose(3, 4)
-    updates = half * (k @ v)
-    return attention @ v + r @ (half * States.apply(torch.zeros_like(updates[0]), half * half, updates, reverse))
+    after = (torch.ones(_CHUNK, _CHUNK).tril() - 0.5) @ rate
+    r, k = r * (rate - after).exp(), (k * after.exp()).transpose(4, 5)
+    half = after[..., _CHUNK - 1 :, :].reshape(*rate.shape[:4], -1, 1)
+    fade = (-half).exp()
+    states = _states(half + half, fade * (k @ v))
+    return (r @ k).tril(-1) @ v + r @ (fade * states)  # what `tril` drops may have overflowed
+
+
+def _states(rates: Tensor, updates: Tensor) -> Tensor:
+    """The state before each chunk. A step of `Scan` is slow, so all groups step at once, and are then chained."""
+    decays, sums = (-rates).exp(), rates.cumsum(0)
+    own = States.apply(torch.zeros_like(updates[0].flatten(0, 1)), decays.flatten(1, 2), updates.flatten(1, 2), False)
+    own = own.reshape(updates.shape)
+    totals = decays[-1] * own[-1] + updates[-1]
+    entering = States.apply(torch.zeros_like(totals[0]), (-sums[-1]).exp(), totals, False)
+    return own + (rates - sums).exp() * entering
 
 
 class States(torch.autograd.Function):
@@ -98,12 +121,6 @@ class States(torch.autograd.Function):
         directions = {"scan_input_directions_i": [int(reverse)] * 2, "scan_output_directions_i": [int(reverse)]}
         _, states = graph.op("crwkv_sr::Scan", start, decays, updates, outputs=2, num_scan_inputs_i=2, **directions)
         return states.setType(updates.type())
-
-
-def _earlier(length: int, reverse: bool) -> Tensor:
-    """The mask [t, i] of the tokens i that a scan meets before t."""
-    mask = torch.ones(length, length)
-    return mask.triu(1) if reverse else mask.tril(-1)
 
 
 def _chunked(x: Tensor, length: int) -> Tensor:
