@@ -1,12 +1,14 @@
 import json
 import os
 import pickle
+import runpy
 import signal
 import subprocess
 import sys
 import time
-from dataclasses import astuple, replace
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -21,12 +23,11 @@ from crwkv_sr.bench import (
     operators,
     peers,
     plan,
-    quality,
     report,
     steps,
     worker,
 )
-from crwkv_sr.bench.networks import Images
+from crwkv_sr.bench.networks import Form, Images
 from crwkv_sr.bench.ratios import FASTER, LONGER, ratios
 from crwkv_sr.bench.recipes import batch_of
 from crwkv_sr.bench.rows import IMPORT, OURS, Case, Figures, Row, Settings
@@ -41,11 +42,19 @@ NAMED = peers.Peer("bi_wkv", "vision:run", "vision:run")
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="peak memory is read from /proc")
 
 
+@pytest.fixture(autouse=True)
+def own_process(monkeypatch):
+    """Keeps what a measurement sets for its whole process out of the other tests."""
+    monkeypatch.setattr("crwkv_sr.bench.timing.keep_all_freed_memory", lambda: None)
+    monkeypatch.setattr("crwkv_sr.bench.runner._HUGE_PAGES", {})
+
+
 def invented_rows(settings):
-    """Every row of a full run: ours takes 1 s and 1 MB, others 5 times that in channels-last and otherwise 8."""
+    """Every row of a full run: ours takes 1 s and 1 MB, others 3 times that if compiled, 5 in channels-last, or 8."""
     rows = []
     for case in plan.Plan(settings, [*peers.BUILT_IN, NAMED], bfloat16=True).cases(GROUPS):
-        cost = 1 if case.ours else 5 if case.variant == "channels-last" else 8
+        cost = 1 if case.ours else {"compiled": 3, "channels-last": 5}.get(case.variant, 8)
+        cost /= 2 if case.ours and case.variant == "replayed" else 1
         rows.append(Row(case, Figures(cost, cost * 10**6, speed_up=3 if case.variant == "in turns" else None)))
     return rows
 
@@ -57,9 +66,13 @@ def medians(rows):
 def test_a_cpu_run_gives_each_ratio_against_the_peers_best_format():
     expected = {
         ("restore with sr-x4, float32", "sr-x4", FASTER, "SPAN"): 5,
-        ("restore with sr-x4, float32", "sr-x4", FASTER, "realesr-general"): 5,
-        ("restore with denoise, float32", "denoise", FASTER, "NAFNet-32"): 5,
-        ("restore with denoise, float32", "denoise", FASTER, "SCUNet"): 5,
+        ("restore with denoise, bfloat16", "denoise", FASTER, "NAFNet-32"): 5,
+        ("bundled x4, bfloat16", "sr-x4", FASTER, "SPAN"): 5,
+        ("bundled x4, float32", "sr-x4-large", FASTER, "realesr-general"): 5,
+        ("bundled x4, float32", "sharp-x4", FASTER, "SPAN"): 5,
+        ("bundled x2, float32", "sr-x2-large", FASTER, "SwinIR-light"): 5,
+        ("bundled denoisers, float32", "denoise", FASTER, "SCUNet"): 5,
+        ("sr-x4 and its ONNX form, float32", "sr-x4", FASTER, "ONNX Runtime"): 8,
         ("CRWKV inference, float32", OURS, FASTER, "Restormer"): 5,
         ("OmniRWKVSR x4 inference, bfloat16", OURS, FASTER, "SwinIR-light"): 5,
         ("training step of crwkv_small, float32", OURS, FASTER, "unfused"): 3,
@@ -82,10 +95,21 @@ def test_a_gpu_run_has_the_large_images_the_compiled_layers_and_the_scans_peers(
     pickle.dumps([row.case.measure for row in rows])
 
 
+def test_on_a_gpu_our_best_form_is_set_against_the_compiled_peers():
+    found = {
+        (item.work, item.peer): item.each for item in ratios(invented_rows(GPU)) if item.subject in (OURS, "sr-x4")
+    }
+    assert found["bundled x4, bfloat16", "SPAN"] == [6, 6, 6]
+    assert found["CRWKV inference, bfloat16", "Restormer"] == [6, 6]
+    assert found["OmniRWKVSR x4 training step 16x48x48, bfloat16", "SwinIR-light"] == [6]
+
+
 def test_a_named_precision_holds_for_both_sides():
-    cases = plan.Plan(replace(CPU, dtype=torch.bfloat16), peers.BUILT_IN, chosen=True).cases(["inference", "bundled"])
+    cases = plan.Plan(replace(CPU, dtype=torch.bfloat16), peers.BUILT_IN).cases(
+        ["inference", "bundled", "restore", "onnx"]
+    )
     assert {case.dtype for case in cases} == {torch.bfloat16}
-    assert {case.variant for case in cases if case.subject == "sr-x4"} == {"precision bfloat16"}
+    assert "ONNX Runtime" not in {case.subject for case in cases}
 
 
 def test_a_series_has_the_median_of_the_sizes_that_both_sides_finished():
@@ -138,15 +162,20 @@ def test_swinir_builds_its_masks_once_and_in_its_own_type():
 
 @on_linux
 def test_peak_memory_sees_a_buffer_that_torch_never_does():
-    """In a new process, as a row is: the commands that other tests run change how this one keeps its memory."""
+    """And the calls that are timed take no fresh pages. In a new process, as a row is."""
     script = """
-import pickle, sys
+import pickle, resource, sys
 from crwkv_sr.bench import timing
 held = b"x" * 60_000_000  # an earlier, higher peak must not count
 del held
 print(timing.measure(lambda: len(b"x" * 40_000_000), pickle.load(sys.stdin.buffer)).peak_bytes)
+for _ in range(2):
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    len(b"x" * 140_000_000)
+print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
 """
-    peak = subprocess.check_output([sys.executable, "-c", script], input=pickle.dumps(QUICK))
+    peak, faults = subprocess.check_output([sys.executable, "-c", script], input=pickle.dumps(QUICK)).split()
+    assert int(faults) < 10
     assert int(peak) == pytest.approx(40e6, rel=0.1)
 
 
@@ -160,30 +189,40 @@ def watched_convolution(seen):
 
 
 def test_flops_of_a_plain_convolution():
-    figures = networks.inference(partial(torch.nn.Conv2d, 3, 5, 3, padding=1), Images(1, 8, 6), QUICK, count_flops=True)
+    figures = networks.inference(
+        partial(torch.nn.Conv2d, 3, 5, 3, padding=1), Images(1, 8, 6), Form(), QUICK, count_flops=True
+    )
     assert (figures.parameters, figures.flops) == (5 * 27 + 5, 2 * 27 * 5 * 48)
 
 
 @pytest.mark.parametrize(("autocast", "stored"), [(True, torch.float32), (False, torch.bfloat16)])
 def test_half_precision_by_autocast_or_by_conversion(autocast, stored):
     seen, settings = [], replace(QUICK, dtype=torch.bfloat16)
-    networks.inference(partial(watched_convolution, seen), Images(1, 8, 8), settings, autocast=autocast)
+    networks.inference(partial(watched_convolution, seen), Images(1, 8, 8), Form(autocast=autocast), settings)
     assert {call[1:3] for call in seen} == {(stored, torch.bfloat16)}
 
 
-def test_a_bundled_model_is_timed_through_restore():
-    calls = []
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("crwkv_sr.restore", lambda net, image, precision: calls.append((net.upscale, *image.shape)))
-        networks.restoring("sr-x4", Images(1, 500, 700), "auto", QUICK)
-    assert calls[-1] == (4, 500, 700, 3)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("autocast", [False, True])
+def test_any_network_goes_through_restore_in_the_runs_precision(autocast, dtype):
+    seen, settings = [], replace(QUICK, dtype=dtype)
+    assert networks.restoring(partial(watched_convolution, seen), Images(1, 8, 8), Form(autocast), settings).seconds > 0
+    assert seen[-1][1:3] == (torch.float32 if autocast else dtype, dtype)
+
+
+def test_a_compiled_form_is_compiled(monkeypatch):
+    graphs = []
+    monkeypatch.setattr(
+        torch, "compile", partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph)
+    )
+    networks.inference(partial(torch.nn.Conv2d, 3, 3, 1), Images(1, 8, 8), Form(compiled=True), QUICK)
+    assert len(graphs) == 1
 
 
 @pytest.fixture
 def trainable(monkeypatch):
     """Keeps what a trainer sets for its whole process out of the other tests."""
     pytest.importorskip("basicsr")
-    monkeypatch.setattr("crwkv_sr.bench.steps.keep_freed_memory", lambda: None)
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
 
 
@@ -265,23 +304,28 @@ def test_the_plot_of_sizes_has_a_column_for_each_series(tmp_path):
     rows = [row for row in invented_rows(CPU) if row.case.work.startswith("restore")]
     plot.against_size(tmp_path / "plot.png", rows, "title")
     with Image.open(tmp_path / "plot.png") as picture:
-        assert picture.size == (1200, 840)
+        assert picture.size == (2400, 840)
 
 
-def test_quality_against_time_from_a_saved_run(tmp_path, capsys):
+def test_quality_against_time_takes_a_saved_run_and_the_manuals_scores(tmp_path):
     pytest.importorskip("matplotlib")
+    script = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks/quality.py"))
+    page = """
+| Recipe | Model | Bicubic | Ours | SPAN (0.4 M) | SwinIR-light (0.9 M) |
+|---|---|---|---|---|---|
+| `set5` | `sr-x4` | 28.4 / 0.8 | **31.9 / 0.9** | 32.2 | |
+| `urban100` | `sr-x2` | 26.9 / 0.8 | **31.2 / 0.9** | | 32.8 |
+| `urban100` | `sr-x4` | 23.1 / 0.6 | **25.6 / 0.7** | 26.2 | 26.5 |
+"""
     report.write_json(run := tmp_path / "run.json", {"hardware": "a CPU", "threads": 2}, invented_rows(CPU))
-    panels, title = quality.read_run(run, {"sr-x4": 25, "denoise": 36})
-    assert title == "a CPU, 2 threads; peers in float32"
-    assert [sorted(map(astuple, points)) for points in panels.values()] == [
-        [("SPAN", 5, 26.18, False), ("SwinIR-light", 5, 26.47, False), ("sr-x4", 1, 25, True)],
-        [("NAFNet-32", 5, 39.97, False), ("Restormer", 5, 40.02, False), ("denoise", 1, 36, True)],
-    ]
-    draw = ["bench", "--draw", str(run), "-o", str(tmp_path)]
-    assert (main(draw), main([*draw, "--score", "sr-x9=25"]), main([*draw, "--score", "sr-x4=25"])) == (2, 2, 0)
-    assert "has no time for sr-x9" in capsys.readouterr().err
+    rows, (_, x4, denoising) = json.loads(run.read_text())["rows"], script["PANELS"]
+    found = script["points"](rows, x4, "bfloat16", script["scores"](page, x4))
+    assert sorted(found) == [("SPAN", 5, 26.2, False), ("SwinIR-light", 5, 26.5, False), ("sr-x4", 1, 25.6, True)]
+    manual = (script["DOCS"] / "benchmarks.md").read_text(encoding="utf-8")
+    assert {"denoise", "NAFNet-32", "Restormer"} <= script["scores"](manual, denoising).keys()
+    script["main"]([str(run), "-o", str(tmp_path / "quality.png")])
     with Image.open(tmp_path / "quality.png") as picture:
-        assert picture.size == (540, 456)
+        assert picture.size == (1368, 432)
 
 
 @pytest.mark.parametrize(
@@ -292,9 +336,6 @@ def test_quality_against_time_from_a_saved_run(tmp_path, capsys):
         (["--peer", "sr=no_such_module:build"], "no module named no_such_module"),
         (["--device", "cuda:99"], "this machine has cpu"),
         (["--check", "--avx2"], "--avx2 is for timings"),
-        (["--score", "sr-x4=25"], "--score is for --draw"),
-        (["--draw", __file__], "not a run that this version"),
-        (["--draw", __file__, "--score", "sr-x4=high"], "expected NAME=PSNR"),
         (["--threads", "0"], "at least 1"),
         (["--timeout", "nan"], "above 0"),
     ],

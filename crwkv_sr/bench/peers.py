@@ -5,11 +5,12 @@ import pkgutil
 import sys
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cache, partial
+from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from crwkv_sr.bench import PEER_SLOTS
@@ -27,12 +28,13 @@ class Peer:
     name: str
     function: str
     package: str = ""  # the optional import that it needs
+    arguments: tuple[Any, ...] = ()  # with which it builds a network
 
     def resolve(self) -> Callable[..., Any]:
         return pkgutil.resolve_name(self.function)
 
     def build(self) -> nn.Module:
-        return self.resolve()()
+        return self.resolve()(*self.arguments)
 
     @property
     def installed(self) -> bool:
@@ -66,18 +68,18 @@ def nafnet() -> nn.Module:
     return NAFNet(width=32, enc_blk_nums=[2, 2, 4, 8], middle_blk_num=12, dec_blk_nums=[2, 2, 2, 2])
 
 
-def swinir_light() -> nn.Module:
+def swinir_light(upscale: int = 4) -> nn.Module:
     from spandrel.architectures.SwinIR import SwinIR
 
-    network = SwinIR(upscale=4, embed_dim=60, window_size=8, mlp_ratio=2.0, upsampler="pixelshuffledirect")
+    network = SwinIR(upscale=upscale, embed_dim=60, window_size=8, mlp_ratio=2.0, upsampler="pixelshuffledirect")
     return _remembering(network, "calculate_mask")
 
 
-def span() -> nn.Module:
+def span(upscale: int = 4) -> nn.Module:
     """With each convolution's branches merged once. As spandrel has it, they are merged again in every call."""
     from spandrel.architectures.SPAN import SPAN
 
-    network = SPAN(num_in_ch=3, num_out_ch=3, feature_channels=48, upscale=4)
+    network = SPAN(num_in_ch=3, num_out_ch=3, feature_channels=48, upscale=upscale)
     for name, module in list(network.named_modules()):
         if hasattr(module, "eval_conv"):
             module.update_params()
@@ -102,14 +104,19 @@ def scunet() -> nn.Module:
 def _remembering(network: nn.Module, *methods: str) -> nn.Module:
     """These methods build a table that no image changes, in every call. Each is now built once, beside the weights."""
 
-    def placed(method: Callable[..., Tensor], *arguments: Any, **options: Any) -> Tensor:
-        table, weight = method(*arguments, **options), next(network.parameters())
-        return table.to(weight if table.is_floating_point() else weight.device)
+    def remembered(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        @cache
+        def placed(*arguments: Any, **options: Any) -> Tensor:
+            table, weight = method(*arguments, **options), next(network.parameters())
+            return table.to(weight if table.is_floating_point() else weight.device)
+
+        # The compiler would look through the cache, and build the table in its graph.
+        return torch.compiler.assume_constant_result(lambda *arguments, **options: placed(*arguments, **options))
 
     for module in network.modules():
         for name in methods:
             if hasattr(module, name):
-                setattr(module, name, cache(partial(placed, getattr(module, name))))
+                setattr(module, name, remembered(getattr(module, name)))
     return network
 
 
@@ -127,7 +134,9 @@ FLA = Peer("wkv6", "fla-core", f"{__name__}:fla_wkv6", "fla")
 SPAN = Peer("sr", "SPAN", f"{__name__}:span", "spandrel")
 REALESR = Peer("sr", "realesr-general", f"{__name__}:realesr_general", "spandrel")
 SCUNET = Peer("denoise", "SCUNet", f"{__name__}:scunet", "spandrel")
+AT_X2 = tuple(replace(peer, slot="sr-x2", arguments=(2,)) for peer in (SPAN, SWINIR))
 
 OF_PAPERS = (RESTORMER, NAFNET, SWINIR)  # what our papers' networks are set against
-OF_BUNDLED = (SPAN, REALESR, NAFNET, SCUNET)  # what people run in place of the bundled models
+OF_BUNDLED = (SPAN, REALESR, NAFNET, SCUNET, *AT_X2)  # what people run in place of the bundled models
+OF_RESTORE = (SPAN, NAFNET)  # the quickest of those
 BUILT_IN = tuple(dict.fromkeys((*OF_PAPERS, *OF_BUNDLED, FLA)))

@@ -1,23 +1,30 @@
 """Which rows a run takes, group by group. Ours comes first in each piece of work, and its peers follow."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
+from itertools import product
 
 import torch
 
-from crwkv_sr.archs import CRWKV, OmniRWKVSR
 from crwkv_sr.bench import commands, networks, operators, steps
-from crwkv_sr.bench.networks import Build, Images
+from crwkv_sr.bench.networks import Build, Form, Images
 from crwkv_sr.bench.operators import BACKWARD, BOTH, FORWARD, Scan
-from crwkv_sr.bench.peers import BUILT_IN, FLA, NAFNET, OF_BUNDLED, OF_PAPERS, Peer
-from crwkv_sr.bench.recipes import DENOISE_RECIPE, PAPER_RECIPES, SMALL_RECIPES, SR_RECIPE, batch_of
+from crwkv_sr.bench.peers import BUILT_IN, FLA, NAFNET, OF_BUNDLED, OF_PAPERS, OF_RESTORE, Peer
+from crwkv_sr.bench.recipes import PAPER_RECIPES, SMALL_RECIPES, SR_RECIPE, batch_of
 from crwkv_sr.bench.rows import ADDITION, COPY, IMPORT, MACHINE, MATRIX_PRODUCT, OURS, UNFUSED, Case, Settings, name_of
-from crwkv_sr.checkpoints.bundled import BUNDLED
+from crwkv_sr.bench.tasks import DENOISE, DENOISERS, SR, X2, X4, Family, Task
 
 NEED_BASICSR = ("training", "recipes", "paper")
-_IN_BFLOAT16_TOO = {"cpu": ("inference",), "cuda": ("bi_wkv", "wkv6", "inference", "training", "recipes", "large")}
-_LAYOUTS = {"NCHW": False, "channels-last": True}
+_INFERENCE = ("inference", "bundled", "restore")
+_IN_BFLOAT16_TOO = {"cpu": _INFERENCE, "cuda": (*_INFERENCE, "bi_wkv", "wkv6", "training", "recipes", "large")}
+
+# The forms in which a network is timed. Its best one counts.
+_AUTOCAST = Form(autocast=True)
+_OUR_FORMS = {"cpu": [_AUTOCAST], "cuda": [_AUTOCAST, Form(autocast=True, replayed=True)]}
+_LAUNCHED = [Form(), Form(channels_last=True)]
+_COMPILED = [Form(channels_last=True, compiled=True), Form(channels_last=True, compiled=True, replayed=True)]
+_PEERS_FORMS = {"cpu": _LAUNCHED, "cuda": [*_LAUNCHED, *_COMPILED]}
 
 BI_WKV_LONG = Scan("bi_wkv", 1, 2**20, 48)
 BI_WKV_IMAGE = Scan("bi_wkv", 1, 512**2, 48)
@@ -26,46 +33,13 @@ BI_WKV_BATCH = Scan("bi_wkv", 4, 128**2, 48)
 WKV6_LONG = Scan("wkv6", 1, 2**20, 96)
 WKV6_IMAGE = Scan("wkv6", 1, 2**18, 96)
 WKV6_BATCH = Scan("wkv6", 16, 48**2, 96)
-PICTURES = Images(1, 128, 128), Images(1, 256, 256), Images(1, 360, 488)
-
-
-@dataclass(frozen=True)
-class Task:
-    """One of our networks at its paper's size, the inputs that it is measured on, and its bundled models."""
-
-    name: str
-    slot: str
-    build: Build
-    recipe: str
-    model: str  # how the names of the bundled ones start
-    usual: Images
-    tenfold: Images
-    large: Images
-
-    @property
-    def inference(self) -> str:
-        return f"{self.name} inference"
-
-    @property
-    def restoring(self) -> str:
-        return f"restore with {self.model}"
-
-
-DENOISE = Task(
-    "CRWKV", "denoise", CRWKV, DENOISE_RECIPE, "denoise",
-    Images(1, 256, 256), Images(1, 640, 1024), Images(1, 1024, 1024),
-)  # fmt: skip
-SR = Task(
-    "OmniRWKVSR x4", "sr", OmniRWKVSR, SR_RECIPE, "sr-x4",
-    Images(1, 128, 128, 4), Images(1, 320, 512, 4), Images(1, 512, 512, 4),
-)  # fmt: skip
 
 
 class Plan:
-    """`chosen` says that the user named the precision. If not, `bfloat16` says whether the device is built for it."""
+    """With `bfloat16`, the main groups are taken again in that."""
 
-    def __init__(self, settings: Settings, peers: Sequence[Peer], *, chosen: bool = False, bfloat16: bool = False):
-        self.settings, self.peers, self.chosen, self.bfloat16 = settings, peers, chosen, bfloat16 and not chosen
+    def __init__(self, settings: Settings, peers: Sequence[Peer], *, bfloat16: bool = False):
+        self.settings, self.peers, self.bfloat16 = settings, peers, bfloat16
 
     def cases(self, groups: Sequence[str]) -> list[Case]:
         """In each precision, the machine's limits and then each group. A case that two groups share is taken once."""
@@ -99,31 +73,44 @@ class Plan:
             yield from self._inference(task, task.usual, self._peers(task.slot), count_flops=True)
 
     def bundled(self) -> Iterator[Case]:
-        """On a CPU ours has its default settings. A GPU's default is bfloat16, so there both sides have one type."""
-        precision = name_of(self.settings.dtype) if self.chosen or self.settings.on_gpu else "auto"
-        for task in (SR, DENOISE):
-            for images in [PICTURES[0].small] if self.settings.quick else PICTURES:
-                point = partial(Case, f"{task.restoring} {images}", curve=(task.restoring, images.pixels))
-                for model in (name for name in BUNDLED if name.startswith(task.model)):
-                    restoring = partial(networks.restoring, model, images, precision)
-                    yield point(model, restoring, f"precision {precision}", ours=True)
-                for peer in self._peers(task.slot, OF_BUNDLED):
-                    yield point(
-                        peer.name, partial(networks.inference, peer.build, images, channels_last=True), "channels-last"
-                    )
+        for family in (X4, X2, DENOISERS):
+            ours = {model: partial(networks.bundled, model) for model in family.models}
+            for images in self._pictures(family):
+                yield from self._networks(family.networks, images, ours, self._peers(family.slot, OF_BUNDLED))
+
+    def restore(self) -> Iterator[Case]:
+        """Both sides go through `crwkv_sr.restore`."""
+        for family in (X4, DENOISERS):
+            model, peers = family.models[0], self._peers(family.slot, OF_RESTORE)
+            for images in self._pictures(family):
+                point = _point(f"restore with {model}", images)
+                yield point(
+                    model, partial(networks.restoring, partial(networks.bundled, model), images, _AUTOCAST), ours=True
+                )
+                for peer, form in product(peers, _LAUNCHED):
+                    yield point(peer.name, partial(networks.restoring, peer.build, images, form), form.name)
+
+    def onnx(self) -> Iterator[Case]:
+        """An exported model has one precision, and is run on the CPU."""
+        for family in (X4, DENOISERS) if self.settings.dtype == torch.float32 and not self.settings.on_gpu else ():
+            model = family.models[0]
+            for images in self._pictures(family)[:2]:
+                point, build = _point(f"{model} and its ONNX form", images), partial(networks.bundled, model)
+                yield point(model, partial(networks.inference, build, images, Form()), ours=True)
+                yield point("ONNX Runtime", partial(networks.exported, build, images))
 
     def training(self) -> Iterator[Case]:
-        """Every network takes the step of our paper's recipe, less the CUDA graph, which a peer might not fit."""
-        eager = "train:compile=false", "train:cuda_graph=false"
+        """Every network takes the step of our paper's recipe."""
         for task in (DENOISE, SR):
             batch = batch_of(task.recipe)
             images = self._sized(batch if self.settings.on_gpu else Images(1, 64, 64, batch.scale))
             work, step = f"{task.name} training step {images}", partial(steps.training_step, task.recipe, images)
-            yield Case(work, OURS, partial(step, overrides=eager), ours=True)
-            for peer in self._peers(task.slot):
-                for layout, channels_last in _LAYOUTS.items():
-                    overrides = *eager, f"train:channels_last={channels_last}"
-                    yield Case(work, peer.name, partial(step, overrides=overrides, build=peer.build), layout)
+            for form in _OUR_FORMS[self.settings.device.type]:
+                yield Case(work, OURS, partial(step, overrides=steps.options_for(form)), form.name, ours=True)
+            for peer, form in product(self._peers(task.slot), _PEERS_FORMS[self.settings.device.type]):
+                yield Case(
+                    work, peer.name, partial(step, overrides=steps.options_for(form), build=peer.build), form.name
+                )
 
     def recipes(self) -> Iterator[Case]:
         for name in PAPER_RECIPES if self.settings.on_gpu else SMALL_RECIPES:
@@ -146,8 +133,9 @@ class Plan:
             yield from self._inference(task, task.tenfold, peers if self.settings.on_gpu else [])
 
     def start(self) -> Iterator[Case]:
-        work = f"crwkv-sr restore --model {SR.model} {Images(1, commands.SMALL_SIDE, commands.SMALL_SIDE)}"
-        command, restoring = partial(Case, work, starts_process=True), partial(commands.restoring, SR.model)
+        model = X4.models[0]
+        work = f"crwkv-sr restore --model {model} {Images(1, commands.SMALL_SIDE, commands.SMALL_SIDE)}"
+        command, restoring = partial(Case, work, starts_process=True), partial(commands.restoring, model)
         yield command("kernels compiled", partial(restoring, compiled=True), ours=True)
         yield command("no kernels compiled yet", partial(restoring, compiled=False), ours=True)
         yield command(IMPORT, commands.importing_torch)
@@ -164,6 +152,9 @@ class Plan:
         """Those that the user named, and the `wanted` among the built-in ones."""
         wanted = [*wanted, FLA] if self.settings.on_gpu else wanted
         return [peer for peer in self.peers if peer.slot == slot and (peer in wanted or peer not in BUILT_IN)]
+
+    def _pictures(self, family: Family) -> Sequence[Images]:
+        return [family.pictures[0].small] if self.settings.quick else family.pictures
 
     def _sized(self, images: Images) -> Images:
         if not self.settings.quick:
@@ -186,14 +177,21 @@ class Plan:
     def _inference(
         self, task: Task, images: Images, peers: Sequence[Peer], count_flops: bool = False
     ) -> Iterator[Case]:
-        """Ours runs as `restore` calls it. Each peer runs in both memory formats, and its better one counts."""
-        images = self._sized(images)
-        point = partial(Case, f"{task.inference} {images}", curve=(task.inference, images.pixels))
+        return self._networks(task.inference, self._sized(images), {OURS: task.build}, peers, count_flops)
+
+    def _networks(
+        self, series: str, images: Images, ours: Mapping[str, Build], peers: Sequence[Peer], count_flops: bool = False
+    ) -> Iterator[Case]:
+        point, kind = _point(series, images), self.settings.device.type
         measure = partial(networks.inference, count_flops=count_flops)
-        yield point(OURS, partial(measure, task.build, images, autocast=True), ours=True)
-        for peer in peers:
-            for layout, channels_last in _LAYOUTS.items():
-                yield point(peer.name, partial(measure, peer.build, images, channels_last=channels_last), layout)
+        for (name, build), form in product(ours.items(), _OUR_FORMS[kind]):
+            yield point(name, partial(measure, build, images, form), form.name, ours=True)
+        for peer, form in product(peers, _PEERS_FORMS[kind]):
+            yield point(peer.name, partial(measure, peer.build, images, form), form.name)
+
+
+def _point(series: str, images: Images) -> partial[Case]:
+    return partial(Case, f"{series} {images}", curve=(series, images.pixels))
 
 
 def _typed(case: Case, dtype: torch.dtype) -> Case:

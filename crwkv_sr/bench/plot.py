@@ -1,13 +1,11 @@
-"""The plots: time and memory against image size, and quality against time."""
+"""The plot of time and memory against image size."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator
 
 from crwkv_sr.atomic import replacing
-from crwkv_sr.bench.quality import Panel, Point
 from crwkv_sr.bench.rows import Row, best
 
 PANELS = (("seconds", 1e-3, "time (ms)"), ("peak_bytes", 1e6, "peak memory (MB)"))
@@ -35,30 +33,5 @@ def against_size(path: Path, rows: Sequence[Row], title: str) -> None:
         column[0].set_title(network)
         column[-1].set_xlabel("input pixels")
         column[-1].tick_params(axis="x", which="minor", labelbottom=False)
-    _save(figure, path)
-
-
-def quality_against_time(path: Path, panels: Mapping[Panel, Sequence[Point]], title: str) -> None:
-    figure = Figure(figsize=(4.5 * len(panels), 3.8), layout="constrained")
-    figure.suptitle(title, fontsize="medium")
-    grid = figure.subplots(1, len(panels), squeeze=False)
-    for axes, (panel, points) in zip(grid[0], panels.items(), strict=True):
-        for ours, style, label in (True, "oC3", "ours, measured score"), (False, "sC7", "published score"):
-            if chosen := [(1e3 * point.seconds, point.psnr) for point in points if point.ours == ours]:
-                axes.semilogx(*zip(*chosen, strict=True), style, label=label)
-        for point in points:
-            place = 1e3 * point.seconds, point.psnr
-            axes.annotate(point.name, place, xytext=(0, 6), textcoords="offset points", ha="center")
-        axes.set(xlabel=f"time for {panel.side} x {panel.side} pixels (ms)", ylabel=panel.score)
-        axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
-        axes.xaxis.set_major_formatter("{x:g}")
-        axes.minorticks_off()
-        axes.margins(0.2)
-        axes.grid(alpha=0.25)
-        axes.legend(loc="lower right", fontsize="small")
-    _save(figure, path)
-
-
-def _save(figure: Figure, path: Path) -> None:
     with replacing(path) as file:
         figure.savefig(file, format="png", dpi=120)

@@ -28,7 +28,7 @@ def ratios(rows: Sequence[Row]) -> list[Ratio]:
     found: dict[tuple[str, str, str, str], list[float]] = {}
     for row in rows:
         case = row.case
-        if case.ours and row.figures.seconds is not None:
+        if case.ours and row.figures.seconds is not None and row.figures.seconds == best(rows, case.work, case.subject):
             for relation, peer, value in _against_others(row, row.figures.seconds, rows):
                 key = case.curve[0] if case.curve else case.work, case.subject, relation, peer
                 found.setdefault(key, []).append(value)

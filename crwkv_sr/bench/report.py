@@ -17,7 +17,7 @@ from crwkv_sr.bench.rows import COPY, MACHINE, MATRIX_PRODUCT, Row, Settings, be
 from crwkv_sr.version import __version__
 
 FORMAT_VERSION = 2
-LINE = "  {:<30} {:>11} {:>8} {:>10} {:>8} {:>8}  {}"
+LINE = "  {:<36} {:>11} {:>8} {:>10} {:>8} {:>8}  {}"
 HEADER = LINE.format("", "time", "vs ours", "peak MB", "M param", "GFLOP", "rate, as a share of the machine's")
 
 
@@ -29,7 +29,7 @@ def environment(settings: Settings) -> dict[str, str | int]:
         "crwkv_sr": __version__,
         "python": platform.python_version(),
     }
-    for package in ("torch", "triton", "numba", "fla-core", "spandrel"):
+    for package in ("torch", "triton", "numba", "fla-core", "spandrel", "onnxruntime"):
         with suppress(metadata.PackageNotFoundError):
             found[package] = metadata.version(package)
     return found
@@ -45,7 +45,7 @@ def last_line(rows: Sequence[Row]) -> str:
     """The table's line for the newest row, under a heading if it starts a new piece of work."""
     case, figures = rows[-1].case, rows[-1].figures
     heading = "" if len(rows) > 1 and rows[-2].case.work == case.work else f"{case.work}\n"
-    against_ours = None if case.ours else ratio(figures.seconds, best(rows, case.work))
+    against_ours = None if case.ours else ratio(figures.seconds, _first_of_ours(rows, case.work))
     line = LINE.format(
         f"{case.subject}, {case.variant}" if case.variant else case.subject,
         _number(figures.seconds, 1e-3, "{:,.3f} ms" if (figures.seconds or 0) < 0.1 else "{:,.0f} ms"),
@@ -56,6 +56,10 @@ def last_line(rows: Sequence[Row]) -> str:
         figures.note or _remark(rows),
     )
     return heading + line.rstrip()
+
+
+def _first_of_ours(rows: Sequence[Row], work: str) -> float | None:
+    return next((best(rows, work, row.case.subject) for row in rows if row.case.ours and row.case.work == work), None)
 
 
 def _number(value: float | None, unit: float, form: str) -> str:

@@ -62,9 +62,9 @@ def name_of(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def best(rows: Sequence[Row], work: str, subject: str | None = None, figure: str = "seconds") -> float | None:
-    """The lowest figure among a subject's variants, by default among all of ours. None if none was measured."""
-    chosen = (row for row in rows if (row.case.ours if subject is None else row.case.subject == subject))
+def best(rows: Sequence[Row], work: str, subject: str, figure: str = "seconds") -> float | None:
+    """The lowest figure among a subject's variants. None if none was measured."""
+    chosen = (row for row in rows if row.case.subject == subject)
     values = (getattr(row.figures, figure) for row in chosen if row.case.work == work)
     return min((value for value in values if value is not None), default=None)
 

@@ -8,12 +8,11 @@ from pathlib import Path
 
 import torch
 
-from crwkv_sr.bench import quality, report, worker
+from crwkv_sr.bench import report, worker
 from crwkv_sr.bench.peers import Peer
 from crwkv_sr.bench.plan import NEED_BASICSR, Plan
 from crwkv_sr.bench.ratios import ratios
 from crwkv_sr.bench.rows import Row, Settings
-from crwkv_sr.errors import InputError
 
 # What holds torch's own kernels, oneDNN, MKL and Numba to AVX2 in the processes that measure.
 _ONLY_AVX2 = {
@@ -23,7 +22,7 @@ _ONLY_AVX2 = {
     "NUMBA_CPU_NAME": "haswell",
     "NUMBA_CPU_FEATURES": "+avx2,+fma",
 }
-_NO_MATPLOTLIB = "it needs matplotlib, which the `bench` extra installs"
+_HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"}  # torch then asks for them, as our kernels do
 
 
 def run(
@@ -36,11 +35,12 @@ def run(
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / f"{settings.device.type}-{datetime.now():%Y%m%d-%H%M%S-%f}.json"
     about = report.environment(settings)
+    os.environ.update(_HUGE_PAGES)
     if avx2:
         os.environ.update(_ONLY_AVX2)
         about["hardware"] = f"{about['hardware']} held to AVX2"
     print(", ".join(f"{key} {value}" for key, value in about.items()))
-    if absent := [peer.name for peer in peers if not peer.installed]:
+    if absent := list(dict.fromkeys(peer.name for peer in peers if not peer.installed)):
         print(f"Left out, as the `bench` extra is not installed: {', '.join(absent)}")
     if not find_spec("basicsr") and (absent := [group for group in groups if group in NEED_BASICSR]):
         print(f"Left out, as BasicSR is not installed: {', '.join(absent)}")
@@ -48,8 +48,11 @@ def run(
     print(f"Writing {path}\n\n{report.HEADER}", flush=True)
 
     rows: list[Row] = []
-    installed, bfloat16 = [peer for peer in peers if peer.installed], not avx2 and _multiplies_bfloat16(settings)
-    for row in worker.take(Plan(settings, installed, chosen=chosen, bfloat16=bfloat16).cases(groups), settings):
+    installed, bfloat16 = (
+        [peer for peer in peers if peer.installed],
+        not (chosen or avx2) and _multiplies_bfloat16(settings),
+    )
+    for row in worker.take(Plan(settings, installed, bfloat16=bfloat16).cases(groups), settings):
         rows.append(row)
         report.write_json(path, about, rows)
         print(report.last_line(rows), flush=True)
@@ -73,21 +76,9 @@ def _plot_sizes(path: Path, rows: Sequence[Row], title: str) -> None:
     if not (rows := [row for row in rows if row.case.curve and series.count(row.case.curve[0]) > 1]):
         return
     if not find_spec("matplotlib"):
-        print(f"\nNo plot: {_NO_MATPLOTLIB}.")
+        print("\nNo plot: it needs matplotlib, which the `bench` extra installs.")
         return
     from crwkv_sr.bench import plot
 
     plot.against_size(path, rows, title)
     print(f"\nPlot: {path}")
-
-
-def draw(run: Path, scores: Sequence[str], folder: Path) -> None:
-    """Plot quality against time from a saved run."""
-    panels, title = quality.read_run(run, quality.read_scores(scores))
-    if not find_spec("matplotlib"):
-        raise InputError(f"--draw: {_NO_MATPLOTLIB}")
-    from crwkv_sr.bench import plot
-
-    folder.mkdir(parents=True, exist_ok=True)
-    plot.quality_against_time(path := folder / "quality.png", panels, title)
-    print(f"Plot: {path}")

@@ -10,12 +10,9 @@ from torch import nn
 from torch.nn import functional as F
 
 from crwkv_sr import ops
-from crwkv_sr.bench.networks import Build, Images, measure_network, photo
+from crwkv_sr.bench.networks import Build, Form, Images, measure_network, photo
 from crwkv_sr.bench.rows import Figures, Settings, name_of
-from crwkv_sr.bench.timing import in_turns
-from crwkv_sr.memory import keep_freed_memory
-
-_UNRECORDED_STEPS = 3  # on a GPU, in which kernels are compiled and tuned and a CUDA graph is recorded
+from crwkv_sr.bench.timing import UNRECORDED_CALLS, in_turns
 
 
 class Trainer:
@@ -32,9 +29,7 @@ class Trainer:
             opt = read_options(recipe, is_train=True, overrides=overrides)
             self.model: Any = RestorationModel(opt | {"dist": False, "rank": 0, "world_size": 1})
         self.iterations, self.on_gpu = count(1), settings.on_gpu
-        torch.backends.cudnn.benchmark = True  # this and the next as in the training loop
-        if not settings.on_gpu:
-            keep_freed_memory()
+        torch.backends.cudnn.benchmark = True  # as in the training loop
 
     def step(self, images: Images) -> Callable[[], None]:
         """On one batch of 8-bit patches, as the loader hands them over."""
@@ -51,9 +46,14 @@ class Trainer:
             self.model.feed_data(batch)
             self.model.optimize_parameters(iteration)
 
-        for _ in range(_UNRECORDED_STEPS if self.on_gpu else 0):
+        for _ in range(UNRECORDED_CALLS if self.on_gpu else 0):
             call()
         return call
+
+
+def options_for(form: Form) -> list[str]:
+    switches = {"compile": form.compiled, "cuda_graph": form.replayed, "channels_last": form.channels_last}
+    return [f"train:{key}={value}" for key, value in switches.items()]
 
 
 @contextmanager

@@ -12,9 +12,13 @@ from pathlib import Path
 import torch
 
 from crwkv_sr.bench.rows import Figures, Settings
+from crwkv_sr.memory import release_freed_memory
 
 LONG_CALL_SECONDS = 30  # a call this long is timed once, cold; a shorter one would show its first page faults
 SLOW_CALL_SECONDS = 1  # a call this long is timed twice more, and the quicker counts
+UNRECORDED_CALLS = 3  # on a GPU, in which kernels are compiled and tuned and a CUDA graph is recorded
+_TRIM_THRESHOLD, _MMAP_MAX = -1, -4  # from malloc.h
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 def measure(call: Callable[[], object], settings: Settings) -> Figures:
@@ -25,6 +29,7 @@ def measure(call: Callable[[], object], settings: Settings) -> Figures:
 
 def in_turns(call: Callable[[], object], slower: Callable[[], object], quick: bool) -> Figures:
     """On a CPU, the median ratio of neighbouring calls. A shared machine's slow spells then fall on both alike."""
+    keep_all_freed_memory()
     pairs: list[tuple[float, float]] = []
     end = time.perf_counter() + (0 if quick else 6)
     while len(pairs) < 2 or time.perf_counter() < end:
@@ -33,6 +38,29 @@ def in_turns(call: Callable[[], object], slower: Callable[[], object], quick: bo
         pairs.append((own, other / own))
     seconds, speed_up = map(statistics.median, zip(*pairs, strict=True))
     return Figures(seconds=seconds, speed_up=speed_up)
+
+
+def recorded(call: Callable[[], object]) -> Callable[[], None]:
+    """The replay of a call's CUDA graph."""
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(UNRECORDED_CALLS):
+            call()
+    with torch.cuda.graph(graph, stream=stream):
+        call()
+
+    def replay(inputs: object = call) -> None:  # which must outlive the graph that reads them
+        graph.replay()
+
+    return replay
+
+
+def keep_all_freed_memory() -> None:
+    """For the rest of the process. Our kernels reuse their maps, so a peer must not pay for fresh pages either."""
+    if _GLIBC:
+        _GLIBC.mallopt(_MMAP_MAX, 0)
+        _GLIBC.mallopt(_TRIM_THRESHOLD, -1)
 
 
 def wall_time(call: Callable[[], object]) -> float:
@@ -58,11 +86,12 @@ def _measure_cpu(call: Callable[[], object], quick: bool) -> Figures:
     """Memory is the kernel's high-water mark of resident pages, which sees Numba's and oneDNN's buffers too.
 
     It is read over the first call at this size in a new process, so that no buffer kept from an earlier call escapes.
-    The caller has already loaded the code with a small input.
+    The caller has already loaded the code with a small input. The calls that are timed then keep what they free.
     """
     held = _reset_high_water_mark()
     first = wall_time(call)
     peak = None if held is None else _high_water_mark() - held
+    keep_all_freed_memory()
     least_calls, least_seconds = (1, 0.0) if quick else (2 if first > SLOW_CALL_SECONDS else 3, 1.0)
     times = [first] if first > LONG_CALL_SECONDS else []
     while first <= LONG_CALL_SECONDS and (len(times) < least_calls or sum(times) < least_seconds):
@@ -73,9 +102,9 @@ def _measure_cpu(call: Callable[[], object], quick: bool) -> Figures:
 def _reset_high_water_mark() -> int | None:
     """Return the resident bytes, or None where the mark cannot be reset (anything but Linux with glibc)."""
     clear_refs = Path("/proc/self/clear_refs")
-    if platform.libc_ver()[0] != "glibc" or not clear_refs.exists():
+    if not _GLIBC or not clear_refs.exists():
         return None
-    ctypes.CDLL(None).malloc_trim(0)  # freed pages that malloc still holds would be reused unseen
+    release_freed_memory()  # freed pages that malloc still holds would be reused unseen
     clear_refs.write_text("5")
     return _high_water_mark()
 

@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=GROUPS,
         metavar="GROUP",
         help=f"groups of rows, from {', '.join(GROUPS)} "
-        f"(default: the first {len(CPU_GROUPS)} on a CPU, and all but the last on a GPU)",
+        f"(default: the first {len(CPU_GROUPS)} on a CPU, and all but the last two on a GPU)",
     )
     parser.add_argument(
         "--peer",
@@ -36,15 +36,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--no-peers", action="store_true", help="leave out the built-in peers")
     parser.add_argument("--quick", action="store_true", help="small inputs and few repeats, to try a set-up")
     parser.add_argument("--timeout", type=float, default=900, metavar="S", help="seconds for one row (default: 900)")
-    parser.add_argument("--draw", type=Path, metavar="RUN.json", help="plot quality against time from a saved run")
-    parser.add_argument(
-        "--score",
-        nargs="+",
-        action="extend",
-        default=[],
-        metavar="NAME=PSNR",
-        help="for --draw: a model's score on all of Urban100 at x4, or of SIDD's validation blocks",
-    )
     parser.add_argument(
         "-o",
         "--output",
@@ -61,11 +52,6 @@ def run(args: argparse.Namespace) -> int:
     from crwkv_sr.bench import check, peers, runner
     from crwkv_sr.bench.rows import Settings
 
-    if args.draw:
-        runner.draw(args.draw, args.score, args.output)
-        return 0
-    if args.score:
-        raise InputError("--score is for --draw")
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     name = args.device or (gpus[0] if gpus else "cpu")
     if (name := "cuda:0" if name == "cuda" else name) not in ["cpu", *gpus]:
