@@ -183,6 +183,16 @@ def test_a_degraded_set_scores_as_its_saved_inputs_restore():
     assert after - before == pytest.approx(np.mean(gains), abs=2e-3) and min(gains) > 2
 
 
+@pytest.mark.parametrize("axes", [(0, 1, 2), (2, 0, 1)])
+@pytest.mark.parametrize(("gain", "offset", "kind"), [(255, 0, "u1"), (3000, -1200, "i2")])
+def test_bands_that_were_saved_as_pages_are_bands(axes, gain, offset, kind):
+    bands = (scene(0, 8) * gain + offset).astype(kind)
+    Path("gt").mkdir()
+    tifffile.imwrite("gt/a.tif", bands.transpose(axes))
+    np.testing.assert_array_equal(RestorationDataset(CLEAN).as_files(0)[1].pixels, bands)
+    assert RestorationDataset(CLEAN | PATCHES | {"cache_mb": 0})[0]["gt"].shape == (8, 16, 16)
+
+
 def test_a_fourth_band_that_a_tiff_calls_alpha_is_not_dropped():
     Path("gt").mkdir()
     tifffile.imwrite("gt/a.tif", (scene(0, 4) * 30000 + 33000).astype("u2"), photometric="rgb")

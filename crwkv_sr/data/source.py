@@ -15,7 +15,7 @@ from crwkv_sr.data.degradations import build_steps, check_bands
 from crwkv_sr.data.lists import listed
 from crwkv_sr.data.pairing import holds_pairs, pair_all, pair_names, size_fault, split_roles
 from crwkv_sr.data.parallel import ordered_map
-from crwkv_sr.data.stored import Stored, for_training
+from crwkv_sr.data.stored import Stored, for_training, opened
 from crwkv_sr.data.stores import Store, locate, open_store
 from crwkv_sr.errors import InputError
 from crwkv_sr.images.picture import Picture
@@ -30,7 +30,7 @@ class _Examined(NamedTuple):
     box: opacity.Box | None
     bits: int  # of what `sides` gives
     ordinary: bool
-    as_stored: bool  # whether `sides` gives the files' own values
+    as_stored: bool  # whether they are PNGs whose own values `sides` gives
     decoded: dict[float, Sides]  # at each zoom
 
 
@@ -95,7 +95,7 @@ class Source:
 
     def _first_channels(self) -> int:
         with suppress(InputError):  # the survey names it
-            picture = images.open_picture(*self._file(next(iter(self.stores)), 0))
+            picture = opened(*self._file(next(iter(self.stores)), 0))
             if picture.header.channels not in (1, 3) and (count := Stored.of(picture).pixels.shape[2]) not in (1, 3):
                 return count
         return 3
@@ -151,12 +151,13 @@ class Source:
         for side in self.stores:
             with _blaming(side):
                 files[side] = self._file(side, index)
-                pictures[side] = images.open_picture(*files[side])
+                pictures[side] = opened(*files[side])
         sizes = [(picture.header.height, picture.header.width) for picture in pictures.values()]
         if len(sizes) == 2 and (fault := size_fault(sizes[0], sizes[1], self.scale)):
             raise InputError(f"{LQ}: {self.describe(LQ, index)} {fault}")
         ordinary = self.value_range is None and all(map(_is_ordinary, pictures.values()))
-        unseen = zooms is None and ordinary and not any(picture.header.alpha for picture in pictures.values())
+        pngs = all(picture.header.format == "PNG" for picture in pictures.values())  # checked and read in part
+        unseen = zooms is None and ordinary and pngs and not any(p.header.alpha for p in pictures.values())
         for side, picture in pictures.items():
             with _blaming(side):
                 if unseen:
@@ -169,7 +170,7 @@ class Source:
             return _Examined(box[2:] if box else sizes[0], box, 8, ordinary, ordinary, {})
         with _blaming(f"{LQ}: {self.describe(LQ, index)}" if LQ in whole else GT):
             sides = self._mapped(usable := self._usable(whole, box))
-        as_stored = all(
+        as_stored = pngs and all(
             x.dtype.kind == "u" and np.may_share_memory(x, usable[side].pixels) for side, x in sides.items()
         )
         decoded = {1.0: sides} | {zoom: _shrunk(sides, zoom) for zoom in zooms or () if zoom < 1}

@@ -24,6 +24,12 @@ from crwkv_sr.inference.missing import filled, find_missing
 from crwkv_sr.inference.values import Levels, Range, Values, to_network
 
 
+def opened(data: bytes, name: str) -> Picture:
+    """A TIFF's pages are bands; but not three, which `restore` would give an RGB network one by one."""
+    picture = images.open_picture(data, name)
+    return picture if picture.header.frames in (1, 3) else images.open_picture(data, name, pages_as_bands=True)
+
+
 @dataclass(frozen=True)
 class Stored:
     pixels: np.ndarray  # [H, W, C], upright
@@ -43,7 +49,7 @@ class Stored:
 
     @classmethod
     def decode(cls, data: bytes, name: str, channels: int | None = None) -> "Stored":
-        return cls.of(images.open_picture(data, name), channels)
+        return cls.of(opened(data, name), channels)
 
     def encode(self) -> tuple[bytes, str]:
         """Without loss and without alpha: the content and its suffix. It is a PNG if one can hold it."""

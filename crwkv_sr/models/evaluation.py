@@ -29,7 +29,6 @@ from ..errors import InputError, out_of_memory
 from ..images import SUFFIXES
 from ..metrics import calculate_ssim_2d
 from .cases import Case, Method, Picture, case_of
-from .cases import check_fit as check_fit
 
 Scores = list[tuple[str, dict[str, float]]]  # each image's name and its score under each metric
 Restore = Callable[[Tensor], Tensor]
