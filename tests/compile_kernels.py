@@ -25,7 +25,7 @@ TARGETS = {
     "sm_90": GPUTarget("cuda", 90, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
-VARIED = {"C", "D", "N", "K", "P", "ADJOINT"}
+VARIED = {"C", "D", "N", "K", "P", "ADJOINT", "TAPS", "PITCH", "BT", "BN"}
 
 
 class AbsentGpu:
@@ -42,7 +42,7 @@ class AbsentGpu:
         return 0
 
 
-def compile_instead_of_launching(target, every_variant, only_products):
+def compile_instead_of_launching(target, every_variant, only):
     """A kernel's variants differ in their arguments' number and types. Without `every_variant` the first stands in."""
     seen = set()
 
@@ -50,14 +50,16 @@ def compile_instead_of_launching(target, every_variant, only_products):
         def launch(*args, **kwargs):
             settings = {name: value for name, value in kwargs.items() if isinstance(value, int | str)}
             multiplies = "PRECISION" in settings or function.fn.__module__.endswith("wkv6_matrix")
-            if only_products and not multiplies:
+            is_between = function.fn.__module__.endswith(("project", "gated_output", "hidden")) and not multiplies
+            if only and not (multiplies if only == "products" else is_between):
                 return
-            tile = function.fn, *((name, settings[name]) for name in settings if name not in VARIED)
+            varied = VARIED - {"C", "BT"} if multiplies else VARIED
+            tile = function.fn, *((name, settings[name]) for name in settings if name not in varied)
             tile += (multiplies and min(x.itemsize for x in tree_leaves(args) if isinstance(x, torch.Tensor)),)
             if every_variant or tile not in seen:
                 kernel = function.run(*args, grid=grid, warmup=True, **kwargs)
                 if kernel.hash not in seen:
-                    print(json.dumps({**report(kernel), **settings}), flush=True)
+                    print(json.dumps({**report(kernel), **settings, "triton": triton.__version__}), flush=True)
                 seen.update((tile, kernel.hash))
 
         return launch
@@ -71,7 +73,15 @@ def cuobjdump(kernel, flag):
     with tempfile.NamedTemporaryFile() as file:
         file.write(kernel.asm["cubin"])
         file.flush()
-        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, flag, file.name], text=True)
+        command = [triton.knobs.nvidia.cuobjdump.path, flag, file.name]
+        return subprocess.run(command, text=True, capture_output=True, check=True).stdout
+
+
+def spills_in_loops(assembly):
+    """How many instructions between a branch backwards and its target use the stack."""
+    lines = [(int(at, 16), text) for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+([^;]+);", assembly)]
+    loops = [(int(match[1], 16), at) for at, text in lines if (match := re.search(r"BRA.* 0x([0-9a-f]+)", text))]
+    return sum(any(top <= at <= end for top, end in loops) for at, text in lines if re.search(r"\b(LDL|STL)", text))
 
 
 def report(kernel):
@@ -84,6 +94,8 @@ def report(kernel):
             re.search(rf"\.{field}:\s+(\d+)", code)[1] for field in ("vgpr_count", "vgpr_spill_count")
         )
     found = {"registers": int(registers), "spilled": int(spilled), "shared": kernel.metadata.shared}
+    if "cubin" in kernel.asm and found["spilled"]:
+        found["spills in loops"] = spills_in_loops(cuobjdump(kernel, "-sass"))
     return {"name": kernel.name, **found, "tf32": bool(re.search(r"tf32|xf32", code))}
 
 
@@ -96,13 +108,16 @@ def launch(name, width, dtype, switch=False, *, side=48, inference=False, **size
 
     launching.LEAST_TUNED = float("inf")
     operator, sizes = OPERATORS[name], {**sizes_at(width), "B": 1, "H": side, "W": side, "T": side**2, **sizes}
+    if name == "join":
+        sizes |= {"H": side // 2, "W": side // 2, "S": 4 * width, "Y": side, "X": side}
     trial = operator_trial(operator, "triton", torch.device("meta"), sizes, dtype, switch)
     inputs = [
         torch.empty([sizes.get(axis) or int(axis) for axis in axes], dtype=kind, device="meta")
         for axes, kind in zip(operator.signature.axes, trial.dtypes, strict=True)
     ]
-    options, kernels = [*trial.flags, *[1] * (name == "wkv6")], operator.kernels("triton")
+    options, kernels = [*trial.flags, *{"wkv6": [1], "crm_tokens": [0, side]}.get(name, [])], operator.kernels("triton")
     needed = [not (switch and key == "kernel") for key in operator.signature.names]
+    inference = inference or not operator.differentiable
     for _ in launching.each_tile():
         y, *kept = kernels.forward(inputs, not inference, *options)
         if not inference:
@@ -110,22 +125,26 @@ def launch(name, width, dtype, switch=False, *, side=48, inference=False, **size
 
 
 def launch_each_tile(dtypes):
-    """The heaviest variants come first."""
+    """Each tile at the widest row that it serves. The heaviest variants come first."""
     for dtype in dtypes:
-        launch("vrsm", 96, dtype)
-        launch("crm", 128, dtype, True, side=1024)
-        launch("channel_mix", 128, dtype)
-        launch("channel_mix", 384, dtype, True)
-    launch("fmix", 384, dtypes[0])
-    launch("fold", 96, torch.float32)
+        narrow, wide = (48, 64) if dtype == torch.float32 else (96, 128)
+        launch("vrsm", narrow, dtype)
+        launch("crm", wide, dtype, True, side=1024)
+        launch("channel_mix", wide, dtype, D=4 * wide)
+        if dtype != torch.float32:
+            launch("channel_mix", 48, dtype, True, inference=True, D=192)
+            launch("channel_mix", 192, dtype, True, inference=True, D=768)
+            launch("crm_finish", 192, dtype, True)
+    for name in "crm", "channel_mix", "fmix", "crm_tokens", "fold_many", "join":
+        launch(name, 384, dtypes[0], True)
 
 
 def launch_everything(dtypes):
     from crwkv_sr.bench.check import WIDTHS
 
-    launch("fold", 96, torch.float32)
+    launch("fold_many", 96, torch.float32)
     for dtype, inference in itertools.product(dtypes, (False, True)):
-        for width, name in itertools.product(WIDTHS, ("crm", "fmix", "channel_mix")):
+        for width, name in itertools.product(WIDTHS, ("crm", "crm_tokens", "fmix", "channel_mix", "join")):
             launch(name, width, dtype, True, inference=inference, K=5)
         for width, name in itertools.product((48, 64, 96), ("vrsm", "channel_mix")):
             launch(name, width, dtype, inference=inference)
@@ -138,10 +157,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("target", choices=TARGETS)
     parser.add_argument("--all", action="store_true", help="every width, type and variant, which takes minutes")
-    parser.add_argument("--products", action="store_true", help="only the kernels that multiply matrices")
+    parser.add_argument("--only", choices=["products", "between"], help="kernels that multiply, or lie between torch's")
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], help="only this type")
     given = parser.parse_args()
-    compile_instead_of_launching(given.target, given.all, given.products)
+    compile_instead_of_launching(given.target, given.all, given.only)
     halves = ["float16"] if given.target == "sm_75" else ["bfloat16", "float16"]  # Turing has no bfloat16
     names = [given.dtype] if given.dtype else [*halves[: None if given.all else 1], "float32"]
     (launch_everything if given.all else launch_each_tile)([getattr(torch, name) for name in names])

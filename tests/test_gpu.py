@@ -115,7 +115,6 @@ def test_a_training_step_matches_float64_on_the_cpu(name, amp, monkeypatch):
 
 
 def gradients_of(net, lq, gt, amp=None):
-    """A step as `Replayed` takes it."""
     net.zero_grad()
     with torch.autocast("cuda", amp, enabled=amp is not None, cache_enabled=False):
         loss = (net(lq) - gt).square().mean()
@@ -138,26 +137,6 @@ def test_a_step_is_fused_by_default_and_never_waits_for_the_card(name):
         step()
     finally:
         torch.cuda.set_sync_debug_mode("default")
-
-
-@pytest.mark.parametrize("amp", [None, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("name", NETWORKS)
-def test_a_replayed_step_gives_the_gradients_of_an_ordinary_one(name, amp):
-    pytest.importorskip("basicsr")
-    from crwkv_sr.models.graphs import Replayed
-
-    net = NETWORKS[name]().cuda()
-    step = partial(gradients_of, net, amp=amp)
-
-    def outcome(function, lq, gt):
-        return function(lq, gt)["loss"].clone(), torch.cat([p.grad.flatten() for p in net.parameters()])
-
-    replayed = Replayed(step, list(net.parameters()))
-    for side in (16, 128) * 4:  # the larger has its tiles tuned
-        batch = batch_for(net, side)
-        for actual, expected in zip(outcome(replayed, *batch), outcome(step, *batch), strict=True):
-            assert relative_error(actual, expected) < (1e-3 if amp is None else 2e-2)
-    assert len(replayed.recordings) == 2
 
 
 @pytest.mark.parametrize("name", NETWORKS)

@@ -9,7 +9,7 @@ from skimage import data
 
 import crwkv_sr
 from crwkv_sr import ops
-from crwkv_sr.checkpoints.loading import BUNDLED
+from crwkv_sr.checkpoints.bundled import BUNDLED
 from crwkv_sr.layers import FrequencyMix, spatial_mix
 from crwkv_sr.layers.branch import add_branch
 from crwkv_sr.ops.reference import relative_error

@@ -28,11 +28,12 @@ SIZES = [
     {**sizes_at(80), "B": 1, "H": 3, "W": 70, "D": 32, "K": 1},
     {**sizes_at(16), "B": 1, "H": 17, "W": 5, "D": 64, "K": 13},
 ]
+ABSENT = {"numba": {"fold_many"}, "triton": {"conv", "enlarge", "fold"}}
+ON_NUMBA = [name for name in FUSED if name not in ABSENT["numba"]]
 each_operator = pytest.mark.parametrize("name", OPERATORS)
-each_differentiable = pytest.mark.parametrize("name", [name for name in FUSED if OPERATORS[name].differentiable])
-each_fused = pytest.mark.parametrize("name", FUSED)
-CPU_ONLY = {"conv", "join", "enlarge", "crm_tokens", "crm_finish"}
-each_on_triton = pytest.mark.parametrize("name", [name for name in FUSED if name not in CPU_ONLY])
+each_differentiable = pytest.mark.parametrize("name", [name for name in ON_NUMBA if OPERATORS[name].differentiable])
+each_fused = pytest.mark.parametrize("name", ON_NUMBA)
+each_on_triton = pytest.mark.parametrize("name", [name for name in FUSED if name not in ABSENT["triton"]])
 each_backend = pytest.mark.parametrize("backend", ["numba", pytest.param("triton", marks=needs_triton)])
 
 
@@ -86,6 +87,7 @@ def test_numba_convolves_any_channels(C, D, K):
 @pytest.mark.parametrize(("H", "W", "N"), [(24, 30, 16), (300, 3, 32), (2, 400, 16), (9, 40, 8)])
 def test_numba_carries_states_from_run_to_run(H, W, N, monkeypatch):
     monkeypatch.setattr(project_scan, "LONGEST_RUN", project_scan.SHORTEST_RUN)
+    monkeypatch.setattr(project_scan, "LONGEST_HALF_RUN", project_scan.SHORTEST_RUN)
     sizes = {**sizes_at(32), "B": 2, "H": H, "W": W, "G": 32 // N, "N": N, "K": 3}
     assert max(trial("vrsm", "numba", sizes).errors()) < 1e-5
     assert replace(trial("vrsm", "numba", sizes, torch.bfloat16), gradients=False).errors()[0] < 5e-3
@@ -128,11 +130,11 @@ def test_triton_in_half_precision_with_every_tile(name, dtype, monkeypatch):
 @each_on_triton
 def test_programs_that_sum_over_several_tiles(name, monkeypatch):
     from crwkv_sr.kernels.gpu.runtime import tiles
-    from crwkv_sr.kernels.gpu.steps import correlate, weights
+    from crwkv_sr.kernels.gpu.steps import correlate, products
 
     monkeypatch.setattr(tiles, "_SUMMING_PROGRAMS", 2)
-    monkeypatch.setattr(weights, "_LEAST_TOKENS", 64)
-    monkeypatch.setattr(correlate, "_BAND", {"forward": 3, "weights": 3})
+    monkeypatch.setattr(products, "_LEAST_TOKENS", 16)
+    monkeypatch.setattr(correlate, "_BAND", 3)
     assert max(trial(name, "triton", {**sizes_at(16), "B": 1, "H": 5, "W": 28, "K": 3}).errors()) < 2e-5
 
 
@@ -140,7 +142,7 @@ def test_programs_that_sum_over_several_tiles(name, monkeypatch):
 @each_operator
 def test_fakes_match_the_kernels(name, backend):
     """In bfloat16, where types differ most. The kernels run once each way: opcheck would run them a dozen times."""
-    if backend == "triton" and name in CPU_ONLY:
+    if name in ABSENT[backend]:
         assert not OPERATORS[name].kernels(backend).supports(SMALL)
         return
     operator, (tensors, options) = OPERATORS[name], arguments(name, backend, dtype=torch.bfloat16)

@@ -21,7 +21,7 @@ NETWORKS = {
     "CRWKV": (CRWKV, {**SMALL_CRWKV, "num_blocks": (1, 1, 0, 0), "num_fmix_blocks": (0, 1, 0, 0)}),
     "OmniRWKVSR": (OmniRWKVSR, SMALL_OMNI),
 }
-HALF_BLOCKS = {"CRWKV": {"crm", "fmix", "channel_mix"}, "OmniRWKVSR": {"fold", "vrsm", "channel_mix"}}
+HALF_BLOCKS = {"CRWKV": {"crm", "fmix", "channel_mix", "join"}, "OmniRWKVSR": {"fold_many", "vrsm", "channel_mix"}}
 each_network = pytest.mark.parametrize("name", NETWORKS)
 
 

@@ -10,6 +10,7 @@ from torch.overrides import wrap_torch_function
 from ..config.types import Count, Size, check_arguments
 from ..errors import InputError
 from ..layers import CRM, Block, ChannelMix, Conv, Depth, FrequencyMix, Stage, TokenShift
+from ..layers.prepared import prepared
 from ..layers.resampling import shuffle_beside, unshuffle
 from .switches import Network, Switches, check_images
 
@@ -93,6 +94,7 @@ class CRWKV(Network):
     def _new_shift(self, dim: int, part: str) -> TokenShift | None:
         return TokenShift(dim=dim, pattern=self._shift) if self._shift_in in (part, "both") else None
 
+    @prepared
     def forward(self, image: Tensor) -> Tensor:
         x = self.stem(_padded(image, self.in_channels, self.size_multiple))
         skips = []

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from ..config.types import Count, Size, check_arguments
 from ..errors import InputError
 from ..layers import MLP, VRSM, Block, ChannelMix, Conv, Depth, OmniShift, Stage, TokenShift
+from ..layers.prepared import prepared
 from ..layers.resampling import add_conv, enlarge
 from .switches import Network, Switches, check_images
 
@@ -92,6 +93,7 @@ class OmniRWKVSR(Network):
             return TokenShift(dim=dim, pattern=self._shift)
         return OmniShift(dim=dim, pattern=self._shift, dilation=self._dilation)
 
+    @prepared
     def forward(self, image: Tensor) -> Tensor:
         check_images(image, self.in_channels)
         mean = image.mean((2, 3), keepdim=True)

@@ -9,6 +9,7 @@ import torch
 
 from crwkv_sr import layers, ops  # noqa: F401 (the layers define the fused operators)
 from crwkv_sr.bench.operators import Scan
+from crwkv_sr.kernels.one_hot import spelled
 from crwkv_sr.ops import reference
 from crwkv_sr.ops.operator import OPERATORS, Operator
 from crwkv_sr.ops.signature import Sizes
@@ -83,7 +84,12 @@ def errors(trial: ScanTrial, device: torch.device, backend: str) -> tuple[float,
 
 
 def sizes_at(width: int) -> Sizes:
-    return {"C": width, "D": 2 * width, "E": 2 * width, "K": 7, "G": width // 16, "N": 16}
+    return {"C": width, "D": 2 * width, "E": 2 * width, "K": 7, "G": width // 16, "N": 16, "M": 2}
+
+
+def _one_hot(sizes: Sizes) -> str:
+    """Bands of three channels, which go through all the taps."""
+    return spelled(channel // 3 * 11 % min(sizes["K"], 7) ** 2 for channel in range(sizes["C"]))
 
 
 def operator_trial(
@@ -94,7 +100,8 @@ def operator_trial(
     kinds = [signature.options[i - signature.count].split()[0] for i in signature.flags]
     maps = torch.float32 if "ScalarType" in kinds else dtype
     dtypes = [maps if i in signature.maps else torch.float32 for i in range(signature.count)]
-    flags = [switch if kind == "bool" else dtype for kind in kinds]
+    values = {"bool": switch, "str": _one_hot(sizes) if switch and "str" in kinds else "", "ScalarType": dtype}
+    flags = [values[kind] for kind in kinds]
     return Trial(operator, backend, device, sizes, dtypes, flags, operator.differentiable)
 
 
@@ -112,7 +119,7 @@ def _rows(device: torch.device, backend: str, quick: bool) -> Iterator[Row]:
             continue
         if backend == "numba" and dtype == torch.bfloat16:  # which only some forward passes compute in
             trials = [replace(trial, gradients=False) for trial in trials if dtype in trial.flags]
-        switches = [option.split()[1] for option in operator.signature.options if option.startswith("bool")]
+        switches = [option.split()[1] for option in operator.signature.options if option.startswith(("bool", "str"))]
         for trial, switch in zip(trials, ["", *switches], strict=False):
             yield (
                 f"{operator.name} C={width} {str(dtype).removeprefix('torch.')} {switch}",

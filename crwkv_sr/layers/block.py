@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from .branch import Norm, add_branch, as_written, is_as_built
+from .prepared import Half, prepared
 
 
 @as_written
@@ -22,9 +23,13 @@ class Block(nn.Module):
         self.channel = channel
         self.scale2 = nn.Parameter(torch.full((dim,), float(residual_scale)))
 
+    @prepared
     def forward(self, x: Tensor) -> Tensor:
         x = add_branch(x, self.norm1, self.spatial, self.scale1)
         return add_branch(x, self.norm2, self.channel, self.scale2)
+
+    def halves(self) -> list[Half]:
+        return [(self.spatial, self.norm1, self.scale1), (self.channel, self.norm2, self.scale2)]
 
 
 class Stage(nn.ModuleList):
@@ -34,6 +39,7 @@ class Stage(nn.ModuleList):
         super().__init__(blocks)
         self.gradient_checkpointing = gradient_checkpointing
 
+    @prepared
     def forward(self, x: Tensor) -> Tensor:
         recompute = self.gradient_checkpointing and torch.is_grad_enabled()
         for block in self:

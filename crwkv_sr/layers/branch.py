@@ -11,6 +11,7 @@ from torch.nn.modules import module as torch_modules
 from ..ops import fused
 from ..ops.backends import is_fused, precision
 from ..ops.operator import Operator
+from .operands import ready_for, resolved
 
 _Layer = TypeVar("_Layer", bound=type[nn.Module])
 
@@ -76,15 +77,26 @@ class Branch(nn.Module):
     operator: Operator
 
     def operands(self, scale: Tensor) -> tuple[Any, ...] | None:
-        """What the operator takes between the norm and the dtype, or None if this form of the branch has none."""
+        """What the operator takes between the norm and the dtype, or None if this form of the branch has none.
+
+        A tuple stands for the stack of its tensors, and a shift for its kernel.
+        """
         return None
+
+    def listed(self, norm: nn.Module, scale: Tensor) -> tuple[Any, ...] | None:
+        """`operands`, if the norm and the scale are such as the operator takes."""
+        return self.operands(scale) if isinstance(norm, Norm) and scale.shape == norm.weight.shape else None
 
     def arguments(self, x: Tensor, norm: nn.Module, scale: Tensor) -> tuple[Any, ...] | None:
         """All that the operator takes, or None if it cannot stand in for `add_branch`."""
-        if not (is_fused() and not is_watched() and isinstance(norm, Norm) and is_as_built(norm) and is_as_built(self)):
+        if not is_fused():
             return None
-        if scale.shape != norm.weight.shape or (operands := self.operands(scale)) is None:
-            return None
+        if (operands := ready_for(x, self, norm, scale)) is None:
+            if is_watched() or not (is_as_built(norm) and is_as_built(self)):
+                return None
+            if (listed := self.listed(norm, scale)) is None:
+                return None
+            operands = resolved(listed)
         # Under autocast the sum takes the wider type of the scale.
         start = x if x.dtype == scale.dtype else x.to(torch.promote_types(x.dtype, scale.dtype))
         return start, norm.weight, norm.bias, *operands, precision(x)

@@ -40,7 +40,7 @@ class ChannelMix(Branch):
         if self.shift is None:
             return None
         weights = self.key.weight, self.value.weight, self.receptance.weight
-        return scale, self.shift.kernel(), self.mix, *weights, self.shift.one_hot
+        return scale, self.shift, self.mix, *weights, self.shift.one_hot
 
 
 @as_written

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ..kernels.one_hot import taps
 from ..ops import fused
 from ..ops.operator import Operator
 from ..ops.registered import Example, MakeExample
@@ -14,6 +15,7 @@ from ..ops.signature import Sizes
 from .branch import Branch, Norm
 from .channel_mix import ChannelMix
 from .frequency_mix import FrequencyMix
+from .operands import resolved
 from .resampling import Conv, enlarge, shuffle_beside
 from .shifts import OmniShift, depthwise
 from .spatial_mix import CRM, VRSM, row_tokens
@@ -25,11 +27,13 @@ _Module = TypeVar("_Module", bound=nn.Module)
 class _AnyShift(nn.Module):
     """A shift with a kernel of any size, to learn or with one neighbour for each channel."""
 
-    def __init__(self, sizes: Sizes, one_hot: bool = False) -> None:
+    def __init__(self, sizes: Sizes, one_hot: str = "") -> None:
         super().__init__()
         shape, self.one_hot = (sizes["C"], sizes["K"], sizes["K"]), one_hot
-        chosen = F.one_hot(torch.randint(sizes["K"] ** 2, shape[:1]), sizes["K"] ** 2).view(shape).double()
-        self.taps = chosen if one_hot else nn.Parameter(torch.randn(shape) / sizes["K"])
+        if one_hot:
+            self.taps = F.one_hot(torch.tensor(taps(one_hot)), sizes["K"] ** 2).view(shape).double()
+        else:
+            self.taps = nn.Parameter(torch.randn(shape) / sizes["K"])
 
     def kernel(self) -> Tensor:
         return self.taps
@@ -59,7 +63,7 @@ def _defines(operator: Operator) -> Callable[[MakeExample], MakeExample]:
 
 def _half_block(branch: Branch, sizes: Sizes, dtype: torch.dtype) -> Example:
     branch, norm, x, scale = _perturbed(branch), _perturbed(Norm(sizes["C"])), _random(sizes), _random(sizes, "C")
-    arguments = x, norm.weight, norm.bias, *(branch.operands(scale) or ()), dtype
+    arguments = x, norm.weight, norm.bias, *resolved(branch.operands(scale) or ()), dtype
     return Example([x, scale, *norm.parameters(), *branch.parameters()], arguments, x + scale * branch(norm(x)))
 
 
@@ -72,6 +76,7 @@ def _conv(sizes: Sizes, dtype: torch.dtype) -> Example:
 
 @_defines(fused.join)
 def _join(sizes: Sizes) -> Example:
+    sizes = {"C": 48, **sizes}  # which no parameter gives
     sizes = {**sizes, "S": 4 * sizes["C"], "Y": 2 * sizes["H"], "X": 2 * sizes["W"]}
     leaves = _random(sizes, "BHWS"), _random(sizes, "BYXC")
     return Example(leaves, leaves, shuffle_beside(*leaves))
@@ -101,32 +106,40 @@ def _depthwise(sizes: Sizes) -> Example:
 @_defines(fused.fold)
 def _fold(sizes: Sizes) -> Example:
     shift = _perturbed(OmniShift(dim=sizes["C"], pattern="omni-quad"))
-    return Example(list(shift.parameters()), (shift.fixed, *shift.kernels, shift.weights), shift.kernel())
+    return Example(list(shift.parameters()), shift.terms() or (), shift.kernel())
+
+
+@_defines(fused.fold_many)
+def _fold_many(sizes: Sizes) -> Example:
+    shifts = [_fold(sizes) for _ in range(sizes["M"])]
+    terms = [torch.stack(alike) for alike in zip(*[shift.arguments for shift in shifts], strict=True)]
+    kernels = torch.stack([shift.result for shift in shifts]).permute(0, 2, 3, 1)
+    return Example([leaf for shift in shifts for leaf in shift.leaves], terms, kernels)
 
 
 @_defines(fused.crm)
-def _crm(sizes: Sizes, one_hot: bool, dtype: torch.dtype) -> Example:
+def _crm(sizes: Sizes, one_hot: str, dtype: torch.dtype) -> Example:
     shift: Any = _AnyShift(sizes, one_hot)
     return _half_block(CRM(dim=sizes["C"], shift=shift, depth=Depth()), sizes, dtype)
 
 
-def _split_crm(sizes: Sizes, one_hot: bool) -> tuple[CRM, Tensor, Tensor, tuple[Tensor, ...], tuple[Any, ...]]:
+def _split_crm(sizes: Sizes, one_hot: str) -> tuple[CRM, Tensor, Tensor, tuple[Tensor, ...], tuple[Any, ...]]:
     """A layer, a map, a scale, the layer's projections of the map, and `crm`'s arguments but for the dtype."""
     shift: Any = _AnyShift(sizes, one_hot)
     crm, norm = _perturbed(CRM(dim=sizes["C"], shift=shift, depth=Depth())), _perturbed(Norm(sizes["C"]))
     x, scale = _random(sizes), _random(sizes, "C")
-    return crm, x, scale, crm.project(norm(x)), (x, norm.weight, norm.bias, *(crm.operands(scale) or ()))
+    return crm, x, scale, crm.project(norm(x)), (x, norm.weight, norm.bias, *resolved(crm.operands(scale) or ()))
 
 
 @_defines(fused.crm_tokens)
-def _crm_tokens(sizes: Sizes, one_hot: bool, dtype: torch.dtype) -> Example:
+def _crm_tokens(sizes: Sizes, one_hot: str, dtype: torch.dtype) -> Example:
     _, x, _, (k, v, _), arguments = _split_crm(sizes, one_hot)
     left, right = sizes["W"] // 3, sizes["W"] - sizes["W"] // 20
     return Example([x], (*arguments, dtype, left, right), row_tokens(k, v, slice(left, right)))
 
 
 @_defines(fused.crm_finish)
-def _crm_finish(sizes: Sizes, one_hot: bool, dtype: torch.dtype) -> Example:
+def _crm_finish(sizes: Sizes, one_hot: str, dtype: torch.dtype) -> Example:
     crm, x, scale, (_, _, r), (*tensors, flag) = _split_crm(sizes, one_hot)
     scanned = _random(sizes, "BHC")
     return Example([x], (*tensors, scanned, flag, dtype), x + scale * crm.finish(r, scanned[:, :, None]))
@@ -145,6 +158,6 @@ def _vrsm(sizes: Sizes, bidirectional: bool, dtype: torch.dtype) -> Example:
 
 
 @_defines(fused.channel_mix)
-def _channel_mix(sizes: Sizes, one_hot: bool, dtype: torch.dtype) -> Example:
+def _channel_mix(sizes: Sizes, one_hot: str, dtype: torch.dtype) -> Example:
     shift: Any = _AnyShift(sizes, one_hot)
     return _half_block(ChannelMix(dim=sizes["C"], hidden=sizes["D"], shift=shift, depth=Depth()), sizes, dtype)

@@ -8,7 +8,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import wrap_torch_function
 
+from ..kernels.one_hot import spelled
 from ..ops import fused
+from ..ops.backends import preferred_backend
 from .branch import is_watched
 
 Band = tuple[int, int, int, int]  # channels start..stop read the pixel at (y + dy, x + dx): (start, stop, dy, dx)
@@ -39,6 +41,12 @@ def bands(dim: int, pattern: str) -> tuple[Band, ...]:
 
 def _reach(bands: Sequence[Band]) -> int:
     return max(max(abs(dy), abs(dx)) for _, _, dy, dx in bands)
+
+
+def _taps(bands: Sequence[Band]) -> list[int]:
+    """Where each channel has its 1 in the bands' flattened kernel."""
+    reach = _reach(bands)
+    return [(reach + dy) * (2 * reach + 1) + reach + dx for start, stop, dy, dx in bands for _ in range(start, stop)]
 
 
 def one_hot(bands: Sequence[Band]) -> Tensor:
@@ -83,12 +91,15 @@ class TokenShift(nn.Module):
     """Each band of channels is taken from one neighbour. "cts" is CRWKV's context-guided shift."""
 
     fixed: Tensor
-    one_hot = True
 
     def __init__(self, *, dim: int, pattern: str) -> None:
         super().__init__()
         self.bands = bands(dim, pattern)
         self.register_buffer("fixed", one_hot(self.bands), persistent=False)
+        self.one_hot = spelled(_taps(self.bands))
+
+    def terms(self) -> None:
+        """It has nothing to fold."""
 
     def kernel(self) -> Tensor:
         return self.fixed
@@ -101,7 +112,7 @@ class OmniShift(nn.Module):
     """a0 x + a1 dw1(x) + a2 dw3(x) + a3 dw5(x), and for "omni-quad" also + a4 dw7(x) + a5 QShift(x)."""
 
     fixed: Tensor
-    one_hot = False
+    one_hot = ""
 
     def __init__(self, *, dim: int, pattern: str, dilation: int = 1) -> None:
         super().__init__()
@@ -115,13 +126,24 @@ class OmniShift(nn.Module):
         self.register_buffer("fixed", fixed, persistent=False)
         self.weights = nn.Parameter(torch.full((len(sizes) + len(fixed),), 0.5))
 
+    def terms(self) -> tuple[Tensor, ...] | None:
+        """What the operators fold, if this is Omni-Quad as published."""
+        weights = self.weights
+        return (self.fixed, *self._learned(), weights) if len(weights) == 6 and self.dilation == 1 else None
+
     def kernel(self) -> Tensor:
         """All terms as one depthwise kernel [C, K, K]. Never cached: EMA changes weights behind a module's back."""
-        kernels = [self.kernels[i] for i in range(len(self.kernels))]  # torch 2.11's compiler cannot unpack them
-        six_plain_terms = len(self.weights) == 6 and self.dilation == 1
-        if six_plain_terms and (kernel := fused.fold.fused(self.fixed, *kernels, self.weights)) is not None:
-            return kernel
-        return fold([self.fixed[0], *map(self._dilated, kernels), *self.fixed[1:]], self.weights)
+        if terms := self.terms():
+            if preferred_backend(self.weights) != "triton":
+                if (kernel := fused.fold.fused(*terms)) is not None:
+                    return kernel
+            elif (kernels := fused.fold_many.fused(*[term[None] for term in terms])) is not None:
+                return kernels.squeeze(0).permute(2, 0, 1)
+        return fold([self.fixed[0], *map(self._dilated, self._learned()), *self.fixed[1:]], self.weights)
+
+    def _learned(self) -> list[Tensor]:
+        kernels = self.kernels
+        return [kernels[i] for i in range(len(kernels))]  # torch 2.11's compiler cannot unpack a ParameterList
 
     def _dilated(self, kernel: Tensor) -> Tensor:
         if self.dilation == 1:

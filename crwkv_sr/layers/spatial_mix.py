@@ -93,9 +93,9 @@ class CRM(Branch):
     def operands(self, scale: Tensor) -> tuple[Any, ...] | None:
         if self.shift is None:
             return None
-        weights = torch.stack([self.key.weight, self.value.weight, self.receptance.weight])
+        weights = self.key.weight, self.value.weight, self.receptance.weight
         own = self.mix, weights, self.decay, self.bonus, self.output.weight
-        return scale, self.shift.kernel(), *own, self.shift.one_hot
+        return scale, self.shift, *own, self.shift.one_hot
 
 
 @as_written
@@ -119,8 +119,8 @@ class Scan(nn.Module):
         common = x + shifted * (self.alpha * shifted + self.beta)
         return [common + row * shifted for row in self.mix.unbind()]
 
-    def operands(self) -> tuple[Tensor, ...]:
-        return self.shift.kernel(), self.mix, torch.stack([self.alpha, self.beta, self.decay]), self.bonus
+    def operands(self) -> tuple[Any, ...]:
+        return self.shift, self.mix, (self.alpha, self.beta, self.decay), self.bonus
 
 
 @as_written
@@ -164,9 +164,9 @@ class VRSM(Branch):
         if len(self.scans) != 2:
             return None
         first, second = self._scans()
-        weights = torch.stack([p.weight for p in (self.receptance, self.key, self.value, self.gate, self.decay)])
+        weights = self.receptance.weight, self.key.weight, self.value.weight, self.gate.weight, self.decay.weight
         gammas = self.skip, first.output_scale, second.output_scale, first.gate_scale, second.gate_scale
-        vectors = torch.stack([scale, *gammas, self.norm.weight, self.norm.bias])
+        vectors = scale, *gammas, self.norm.weight, self.norm.bias
         return weights, vectors, *first.operands(), *second.operands(), self.bidirectional
 
     def _scans(self) -> list[Scan]:

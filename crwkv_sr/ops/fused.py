@@ -1,9 +1,10 @@
 """The operators that stand in for a layer's `forward`, which is their definition. `layers.examples` ties the two.
 
 A half-block x + scale ⊙ branch(LN x) starts with x and the norm's gain and bias. `dtype` is the type of its matrix
-products. A shift is a depthwise kernel, and `one_hot` if each channel only takes one neighbour.
+products. A shift is a depthwise kernel. If each channel only takes one neighbour, `one_hot` names them, as in
+`kernels.one_hot`, and otherwise it is empty.
 Axes: C channels, E = 2C, D hidden channels, K x K taps, G heads of N channels, P planes of a picture, S channels
-to be shuffled into Y x X pixels.
+to be shuffled into Y x X pixels, M shifts.
 """
 
 from typing import Any
@@ -15,7 +16,7 @@ from .operator import Operator
 EPSILON = 1e-5  # of every norm in the kernels
 _HALF = "x:BHWC gain:C bias:C"
 _CRM = f"{_HALF} scale:C kernel:CKK mu:3C weights:3CC w:C u:C w_o:CC"
-_SHIFTED = "bool one_hot, ScalarType dtype"
+_SHIFTED = "str one_hot, ScalarType dtype"
 _SCAN = "kernel{0}:CKK mu{0}:5C modulation{0}:3C u{0}:GN"
 
 
@@ -33,6 +34,10 @@ def _enlarged(detail: Tensor, image: Tensor, *_: Any) -> tuple[int, ...]:
     return B, P, scale * H, scale * W
 
 
+def _folded(fixed: Tensor, *_: Any) -> tuple[int, ...]:
+    return fixed.shape[0], 7, 7, fixed.shape[2]
+
+
 def _row_tokens(x: Tensor, *_: Any) -> tuple[int, ...]:
     return 2, x.shape[0], x.shape[1], x.shape[3]
 
@@ -43,6 +48,7 @@ enlarge = Operator("enlarge", "detail:BHWS image:BPHW gain:B", like="image", sha
 layer_norm = Operator("layer_norm", "x:BHWC gain:C bias:C")
 depthwise = Operator("depthwise", "x:BHWC kernel:CKK")
 fold = Operator("fold", "fixed:2C33 k1:C11 k3:C33 k5:C55 k7:C77 weights:6", like="k7")
+fold_many = Operator("fold_many", "fixed:M2C33 k1:MC11 k3:MC33 k5:MC55 k7:MC77 weights:M6", like="k7", shape=_folded)
 
 crm = Operator("crm", _CRM, _SHIFTED)
 # The two sides of a scan that the tiles of a picture share. Only the columns from `left` up to `right` count.
@@ -56,6 +62,4 @@ vrsm = Operator(
     f"{_HALF} weights:5CC vectors:8C {_SCAN.format(1)} {_SCAN.format(2)}",
     "bool bidirectional, ScalarType dtype",
 )
-channel_mix = Operator(
-    "channel_mix", f"{_HALF} scale:C kernel:CKK mu:2C w_k:DC w_v:CD w_r:CC", "bool one_hot, ScalarType dtype"
-)
+channel_mix = Operator("channel_mix", f"{_HALF} scale:C kernel:CKK mu:2C w_k:DC w_v:CD w_r:CC", _SHIFTED)

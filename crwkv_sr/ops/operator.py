@@ -1,6 +1,7 @@
 """An operator as the layers call it: it chooses the backend that runs it, or gives way to its definition."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache
 from operator import index
 from typing import Any
@@ -12,9 +13,17 @@ from crwkv_sr.kernels.cpu.runtime import deferring
 
 from . import trial
 from .backends import is_fused, preferred_backend
-from .registered import Registered, wants_gradients
+from .registered import Registered, Source, members, wants_gradients
 
 OPERATORS: dict[str, "Operator"] = {}
+
+
+@dataclass(frozen=True)
+class Copy:
+    """An operand that was stacked or cast outside autograd. Its gradient goes to its source, and is not rounded."""
+
+    tensor: Tensor
+    source: Source
 
 
 class Operator(Registered):
@@ -24,6 +33,8 @@ class Operator(Registered):
 
     def fused(self, *arguments: Any) -> Tensor | None:
         """The result, or None where no kernel applies and the caller is to run its definition."""
+        if not torch.compiler.is_compiling() and Copy in map(type, arguments):
+            return self._fused_from_copies(arguments)
         if not is_fused() or arguments[self.signature.like].numel() == 0:
             return None
         if not self.differentiable and wants_gradients(arguments[: self.signature.count]):
@@ -37,7 +48,7 @@ class Operator(Registered):
         except deferring.NotCompiled:
             return None
 
-    def choose_backend(self, *arguments: Any) -> str:
+    def choose_backend(self, *arguments: Any, gradients: bool = False) -> str:
         """The preferred one if it supports these arguments and, in Triton's case, has passed its trial; else torch."""
         signature = self.signature
         tensors, like = arguments[: signature.count], arguments[signature.like]
@@ -47,8 +58,17 @@ class Operator(Registered):
         if torch.compiler.is_compiling():  # makes constants of any symbolic sizes
             shapes = [tuple([index(size) for size in shape]) for shape in shapes]
         dtypes, flags = [x.dtype for x in tensors], [arguments[i] for i in signature.flags]
-        use = like.device, tuple(shapes), tuple(dtypes), tuple(flags), wants_gradients(tensors)
+        use = like.device, tuple(shapes), tuple(dtypes), tuple(flags), gradients or wants_gradients(tensors)
         return backend if _runs_on(self.name, backend, *use) else "torch"
+
+    def _fused_from_copies(self, given: Sequence[Any]) -> Tensor | None:
+        arguments = [x.tensor if type(x) is Copy else x for x in given]
+        sources = [x.source if type(x) is Copy else x for x in given[: self.signature.count]]
+        if not (torch.is_grad_enabled() and wants_gradients(members(sources))):
+            return self.fused(*arguments)
+        if not self.differentiable or (backend := self.choose_backend(*arguments, gradients=True)) == "torch":
+            return None
+        return self._differentiated([*arguments, backend], sources)
 
 
 def _is_unobserved(tensors: Sequence[Tensor]) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from importlib import import_module
+from itertools import islice
 from typing import Any, Protocol
 
 import torch
@@ -19,6 +20,7 @@ from . import portable
 from .signature import Signature, Sizes
 
 Shape = Callable[..., Sequence[int]]  # of a result, from the arguments
+Source = Tensor | tuple[Tensor, ...]  # of an operand: itself, or the tensors that it stacks
 _PACKAGES = {"triton": "crwkv_sr.kernels.gpu", "numba": "crwkv_sr.kernels.cpu"}
 
 
@@ -35,7 +37,10 @@ MakeExample = Callable[..., Example]  # from the sizes, and the operator's flags
 
 
 class Kernels(Protocol):
-    """One operator on one backend. Tensors are contiguous and not empty; for Numba they are also float32."""
+    """One operator on one backend. Tensors are contiguous and not empty; for Numba they are also float32.
+
+    For Triton, a shift's kernel keeps its strides.
+    """
 
     def supports(self, sizes: Sizes) -> bool:
         """Whether it takes parameters of these sizes."""
@@ -98,13 +103,18 @@ class Registered:
         if wants_gradients(arguments[: self.signature.count]):
             if not self.differentiable:
                 raise RuntimeError(f"{self.name} has no gradient: call it under torch.no_grad()")
-            return _Differentiable.apply(self, *arguments)
+            return self._differentiated(arguments, arguments[: self.signature.count])
         with torch._C._AutoDispatchBelowAutograd():
             return self.forward(*arguments)
 
+    def _differentiated(self, arguments: Sequence[Any], sources: Sequence[Source]) -> Tensor:
+        """The result for these arguments, with each tensor's gradient going to its source."""
+        stacked = [len(source) if type(source) is tuple else 0 for source in sources]
+        return _Differentiable.apply(self, tuple(arguments), stacked, *members(sources))
+
     def _run(self, *arguments: Any, keep: bool = True) -> list[Tensor]:
         count, backend = self.signature.count, arguments[-1]
-        inputs = _dense(arguments[:count], backend)
+        inputs = self._dense(arguments[:count], backend)
         _check_shapes(self, backend, *[x.shape for x in inputs])
         if len(devices := {x.device for x in inputs}) > 1:  # a kernel would take another device's address for its own
             raise ValueError(f"{self.name} needs its tensors on one device, not on {sorted(map(str, devices))}")
@@ -119,9 +129,14 @@ class Registered:
 
     def _backward(self, inputs: list[Tensor], kept: list[Tensor], gy: Tensor, *rest: Any) -> list[Tensor]:
         *options, backend = rest
-        gy, *dense = _dense([gy, *inputs], backend)
+        *dense, gy = self._dense([*inputs, gy], backend)
         *maps, joined = self.kernels(backend).backward(dense, [x.contiguous() for x in kept], gy, *options)
         return [*[_typed(g, inputs[i]) for g, i in zip(maps, self.signature.maps, strict=True)], joined]
+
+    def _dense(self, tensors: Sequence[Tensor], backend: str) -> list[Tensor]:
+        if backend == "triton":
+            return [x if i in self.signature.shifts else x.contiguous() for i, x in enumerate(tensors)]
+        return [(x.float() if backend == "numba" and x.dtype != torch.float32 else x).contiguous() for x in tensors]
 
     def _fake_forward(self, *arguments: Any) -> Tensor:
         like = arguments[self.signature.like]
@@ -129,7 +144,7 @@ class Registered:
 
     def _fake_keeping(self, *arguments: Any) -> list[Tensor]:
         count, backend = self.signature.count, arguments[-1]
-        kept = self.kernels(backend).kept(_dense(arguments[:count], backend), *arguments[count:-1])
+        kept = self.kernels(backend).kept(self._dense(arguments[:count], backend), *arguments[count:-1])
         return [self._fake_forward(*arguments), *kept]
 
     def _fake_backward(self, inputs: list[Tensor], kept: list[Tensor], gy: Tensor, *_: Any) -> list[Tensor]:
@@ -142,31 +157,29 @@ class _Differentiable(torch.autograd.Function):
     """What `torch.library.register_autograd` would build, less its handling of lists, which outlasts small kernels."""
 
     @staticmethod
-    def forward(ctx: Any, operator: Registered, *arguments: Any) -> Tensor:
+    def forward(ctx: Any, operator: Registered, arguments: tuple[Any, ...], stacked: list[int], *_: Tensor) -> Tensor:
+        """`stacked` is the number of sources that each tensor stacks, or 0 for one that has a single source."""
         with torch._C._AutoDispatchBelowAutograd():
             y, *kept = operator.keeping(*arguments)
-        ctx.operator, ctx.options = operator, arguments[operator.signature.count :]
-        ctx.save_for_backward(*arguments[: operator.signature.count], *kept)
+        ctx.operator, ctx.stacked, ctx.options = operator, stacked, arguments[len(stacked) :]
+        ctx.save_for_backward(*arguments[: len(stacked)], *kept)
         return y
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gy: Tensor) -> tuple[Tensor | None, ...]:
-        count, saved = ctx.operator.signature.count, ctx.saved_tensors
-        needed = ctx.needs_input_grad[1 : 1 + count]
-        return (
-            None,
-            *ctx.operator.gradients(saved[:count], saved[count:], gy, needed, *ctx.options),
-            *[None] * len(ctx.options),
-        )
+        count, saved, wanted = len(ctx.stacked), ctx.saved_tensors, iter(ctx.needs_input_grad[3:])
+        needed = [any(list(islice(wanted, size or 1))) for size in ctx.stacked]
+        gradients = ctx.operator.gradients(saved[:count], saved[count:], gy, needed, *ctx.options)
+        return None, None, None, *members([g.unbind() if n else g for g, n in zip(gradients, ctx.stacked, strict=True)])
+
+
+def members(sources: Sequence[Source]) -> list[Tensor]:
+    return [x for source in sources for x in (source if isinstance(source, tuple) else (source,))]
 
 
 def wants_gradients(tensors: Sequence[Tensor]) -> bool:
     return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
-
-
-def _dense(tensors: Sequence[Tensor], backend: str) -> list[Tensor]:
-    return [(x.float() if backend == "numba" and x.dtype != torch.float32 else x).contiguous() for x in tensors]
 
 
 def _typed(x: Tensor, like: Tensor) -> Tensor:

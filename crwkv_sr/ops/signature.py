@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 Sizes = Mapping[str, int]  # of the axes, by letter
+_MATRICES = "CC", "CD", "DC", "EE"  # the last axes of the weights of linear layers
 
 
 class Signature:
@@ -17,6 +18,8 @@ class Signature:
         self.count, self.like = len(self.names), self.names.index(like)
         self.maps = [i for i, axes in enumerate(self.axes) if axes[0] == "B"]
         self.parameters = [i for i in range(self.count) if i not in self.maps]
+        self.matrices = {i for i, axes in enumerate(self.axes) if axes[-2:] in _MATRICES and i in self.parameters}
+        self.shifts = {i for i, axes in enumerate(self.axes) if axes == "CKK"}
         self.options = options.split(", ") if options else []
         self.flags = [self.count + i for i, option in enumerate(self.options) if not option.startswith("SymInt")]
 

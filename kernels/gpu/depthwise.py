@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
+import torch
 from torch import Tensor
 
 from .runtime.tiles import LARGEST_KERNEL
-from .steps import shift
+from .steps import correlate
 
 
 def supports(sizes: Mapping[str, int]) -> bool:
@@ -13,7 +14,7 @@ def supports(sizes: Mapping[str, int]) -> bool:
 
 
 def forward(inputs: Sequence[Tensor], keep: bool) -> list[Tensor]:
-    return [shift.forward(inputs[0], inputs[1])]
+    return [correlate.forward(inputs[0], inputs[1])]
 
 
 def kept(inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -22,4 +23,7 @@ def kept(inputs: Sequence[Tensor]) -> list[Tensor]:
 
 def backward(inputs: Sequence[Tensor], kept: Sequence[Tensor], gy: Tensor, needed: Sequence[bool]) -> list[Tensor]:
     x, kernel = inputs
-    return [shift.input_gradient(kernel, gy), shift.kernel_gradient(x, kernel, gy, needed[1]).flatten()]
+    gx = correlate.forward(gy, kernel, turned=True)
+    if not needed[1]:
+        return [gx, x.new_zeros(kernel.numel(), dtype=torch.float32)]
+    return [gx, correlate.kernel_parts(x, gy, kernel.shape[-1]).sum(1).T.flatten()]

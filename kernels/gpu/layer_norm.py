@@ -20,5 +20,5 @@ def kept(inputs: Sequence[Tensor]) -> list[Tensor]:
 
 
 def backward(inputs: Sequence[Tensor], kept: Sequence[Tensor], gy: Tensor, needed: Sequence[bool]) -> list[Tensor]:
-    gx, g_norm = norm.backward(inputs[0], inputs[1], [gy])
-    return [gx, g_norm.flatten()]
+    gx, parts = norm.backward(inputs[0], inputs[1], [gy])
+    return [gx, parts.sum(0).flatten()]

@@ -1,22 +1,75 @@
 """VRSM with its norm and residual sum. Each scan is a shift, five projections and `wkv6`: by rows, then by columns."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor
 
 from . import wkv6
 from .runtime import tiles
-from .steps import merge_scans, norm, project, shift, weights
-from .steps.tile import joined
+from .steps import merge_scans, norm, project, shift, sums
+from .steps.project import SQUARE_UNIT, Source, factors_width
+from .steps.sums import Cursor
 
 SCANS = slice(5, 9), slice(9, 13)  # of the inputs: each scan's kernel, μ, modulation and u
+_GATE = 3  # among the projections r, k, v, g and w
 
 supports = tiles.supported
 
 
+class _Kept(NamedTuple):
+    """Of one scan."""
+
+    shifted: Tensor
+    projected: Tensor
+    output: Tensor
+    states: Sequence[Tensor]
+
+
+class _Parts(NamedTuple):
+    """Of one scan's gradients, with its μ."""
+
+    taps: Tensor
+    moments: Tensor
+    bonus: Tensor
+    mu: Tensor
+
+
+@triton.jit
+def _sum_scan(
+    at: Cursor, scan: _Parts, bands: int, parts: int, chunks: int, WEIGHTS: tl.tensor, C: tl.constexpr, K: tl.constexpr
+) -> Cursor:
+    """β enters every projection as each μ enters its own, and α likewise by s². The bias is the last one's alone."""
+    ROW: tl.constexpr = factors_width(C, True)
+    PART: tl.constexpr = 5 * C * ROW
+    of_slope, of_square, of_ones = scan.moments + C, scan.moments + 2 * C, scan.moments + 3 * C
+    at = sums.taps(at, scan.taps, bands, C, K)
+    at = sums.table(at, of_slope, parts, 5, C, PART, ROW, WEIGHTS=WEIGHTS, TERMS=C)
+    at = sums.table(at, of_square, parts, 1, C, PART, ROW, factor=SQUARE_UNIT, WEIGHTS=WEIGHTS, TERMS=5 * C)
+    at = sums.table(at, of_slope, parts, 1, C, PART, ROW, WEIGHTS=WEIGHTS, TERMS=5 * C)
+    at = sums.table(at, of_ones + 4 * C * ROW, parts, 1, C, PART, column_stride=ROW)
+    return sums.vectors(at, scan.bonus, chunks, C)
+
+
+@triton.jit(do_not_specialize=[*sums.COUNTS, "second_bands"])
+def _sum_vrsm(
+    OUT: tl.tensor, NORM: tl.tensor, MERGE: tl.tensor, programs: int, first: _Parts, bands: int, second: _Parts,
+    second_bands: int, parts: int, chunks: int, WEIGHTS: tl.tensor, C: tl.constexpr, K: tl.constexpr,
+) -> None:  # fmt: skip
+    ROW: tl.constexpr = factors_width(C, True)
+    moments, mixes = (first.moments, second.moments), (first.mu, second.mu)
+    at = sums.vectors(sums.start(OUT), NORM, programs, 2 * C)
+    at = sums.blended_weights(at, moments, parts, mixes, 5, C, C, 5 * C * ROW, ROW)
+    at = sums.vectors(at, MERGE, programs, 8 * C)
+    at = _sum_scan(at, first, bands, parts, chunks, WEIGHTS, C, K)
+    _sum_scan(at, second, second_bands, parts, chunks, WEIGHTS, C, K)
+
+
 def _scan_inputs(projected: Tensor, u: Tensor) -> list[Tensor]:
-    r, k, v, _, w = projected.flatten(2, 3).unflatten(3, u.shape)
+    r, k, v, _, w = projected.view(5, projected.shape[1], -1, *u.shape)
     return [r, k, v, w, u]
 
 
@@ -32,12 +85,12 @@ def forward(inputs: Sequence[Tensor], keep: bool, bidirectional: bool, dtype: to
     for own, width in zip(SCANS, (1, x.shape[2]), strict=True):
         kernel, mu, modulation, u = inputs[own]
         s = shift.forward(n, kernel)
-        projected = project.forward((n, s, mu, modulation), matrices)
+        projected = project.forward(Source(n, s, mu, modulation), matrices)
         scan_inputs = _scan_inputs(projected, u)
         outputs.append(_new_output(scan_inputs[0]))
-        gates.append(projected[3])
+        gates.append(projected[_GATE])
         saved += [s, projected, outputs[-1], *wkv6.scan_into(outputs[-1], scan_inputs, keep, bidirectional, width)]
-    y = merge_scans.forward(x, (n, *outputs, *gates), vectors)
+    y = merge_scans.forward(x, merge_scans.Maps(n, *outputs, *gates), vectors)
     return [y, *saved] if keep else [y]
 
 
@@ -46,38 +99,33 @@ def kept(inputs: Sequence[Tensor], bidirectional: bool, dtype: torch.dtype) -> l
     for own in SCANS:
         projected = n.new_empty((5, *n.shape))
         scan_inputs = _scan_inputs(projected, inputs[own][3])
-        saved += [
-            torch.empty_like(n),
-            projected,
-            _new_output(scan_inputs[0]),
-            *wkv6.kept(scan_inputs, bidirectional, 1),
-        ]
+        states = wkv6.kept(scan_inputs, bidirectional, 1)
+        saved += [torch.empty_like(n), projected, _new_output(scan_inputs[0]), *states]
     return saved
 
 
 def backward(
-    inputs: Sequence[Tensor],
-    kept: Sequence[Tensor],
-    gy: Tensor,
-    needed: Sequence[bool],
-    bidirectional: bool,
+    inputs: Sequence[Tensor], kept: Sequence[Tensor], gy: Tensor, needed: Sequence[bool], bidirectional: bool,
     dtype: torch.dtype,
-) -> list[Tensor]:
+) -> list[Tensor]:  # fmt: skip
     (x, gain, _, matrices, vectors), (n, *saved) = inputs[:5], kept
-    first, second = scans = saved[: len(saved) // 2], saved[len(saved) // 2 :]
-    gn, *g_merged, g_vectors = merge_scans.backward((n, first[2], second[2], first[1][3], second[1][3]), vectors, gy)
-    each_matrix, shifts, g_matrices, g_scans = matrices.to(dtype).unbind(), [], [], []
-    for index, (own, width) in enumerate(zip(SCANS, (1, x.shape[2]), strict=True)):
-        (kernel, mu, modulation, u), (s, projected, _, *states), (go, gg) = (
-            inputs[own],
-            scans[index],
-            g_merged[index::2],
-        )
-        gr, gk, gv, gw, gu = wkv6.backward(_scan_inputs(projected, u), states, go, (), bidirectional, width)
-        source, gradients = (n, s, mu, modulation), (gr, gk, gv, gg, gw)
-        gn, gs, g_tables = project.backward(source, each_matrix, gradients, gn)
+    (B, H, W, C), matrices, half = x.shape, matrices.to(dtype), len(saved) // 2
+    scans = [_Kept(s, projected, o, states) for s, projected, o, *states in (saved[:half], saved[half:])]
+    g_projected = [n.new_empty((B, H * W, 5, C)) for _ in scans]
+    gn, g_outputs = torch.empty_like(n), [torch.empty_like(scan.output) for scan in scans]
+    maps = merge_scans.Maps(n, *[scan.output for scan in scans], *[scan.projected[_GATE] for scan in scans])
+    gradients = merge_scans.Maps(gn, *g_outputs, *[g[:, :, _GATE] for g in g_projected])
+    of_merge = merge_scans.backward_into(gradients, maps, vectors, gy)
+    shifts, of_scans = [], []
+    for own, width, scan, g, go in zip(SCANS, (1, W), scans, g_projected, g_outputs, strict=True):
+        kernel, mu, modulation, u = inputs[own]
+        gr, gk, gv, _, gw = g.view(B, H * W, 5, *u.shape).unbind(2)
+        scan_inputs = _scan_inputs(scan.projected, u)
+        of_bonus = wkv6.backward_into((gr, gk, gv, gw), 5, scan_inputs, scan.states, go, bidirectional, width)
+        gn, gs, moments = project.backward(Source(n, scan.shifted, mu, modulation), matrices, g, gn)
+        of_taps, bands = shift.kernel_parts(n, kernel, gs, needed[own.start])
         shifts.append((kernel, gs))
-        g_matrices.append(weights.gradient(gradients, project.blend, source, len(gain)))
-        g_scans += [shift.kernel_gradient(n, kernel, gs, needed[own.start]), g_tables, gu]
-    gx, g_norm = norm.backward(x, gain, [gn], gy, shifts)
-    return [gx, joined(g_norm, g_matrices[0] + g_matrices[1], g_vectors, *g_scans)]
+        of_scans += [_Parts(of_taps, moments, of_bonus, mu), bands]
+    gx, of_norm = norm.backward(x, gain, [gn], gy, shifts)
+    parts = of_norm, *sums.counted(of_merge), *of_scans, moments.shape[0], of_bonus.shape[0]
+    return [gx, sums.gather(_sum_vrsm, inputs[1:], *parts, matrices, C=C, K=kernel.shape[-1])]

@@ -35,6 +35,16 @@ def kept(inputs: Sequence[Tensor], bidirectional: bool, width: int) -> list[Tens
     return [wkv6_matrix.new_middles(inputs[0])] if _by_matrices(inputs[0], bidirectional) else []
 
 
+def backward_into(
+    gradients: Sequence[Tensor], spread: int, inputs: Sequence[Tensor], kept: Sequence[Tensor], gy: Tensor,
+    bidirectional: bool, width: int,
+) -> Tensor:  # fmt: skip
+    """Fills the gradients of r, k, v and w, whose tokens lie `spread` tokens apart. Gives the parts of u's."""
+    if _by_matrices(inputs[0], bidirectional):
+        return wkv6_matrix.backward_into(gradients, spread, inputs, kept[0], gy, width)
+    return wkv6_recurrent.backward_into(gradients, spread, inputs, gy, bidirectional, width)
+
+
 def backward(
     inputs: Sequence[Tensor],
     kept: Sequence[Tensor],
@@ -43,6 +53,5 @@ def backward(
     bidirectional: bool,
     width: int,
 ) -> list[Tensor]:
-    if _by_matrices(inputs[0], bidirectional):
-        return wkv6_matrix.backward(inputs, kept[0], gy, width)
-    return wkv6_recurrent.backward(inputs, gy, bidirectional, width)
+    gradients = [torch.empty_like(x) for x in inputs[:4]]
+    return [*gradients, backward_into(gradients, 1, inputs, kept, gy, bidirectional, width).sum(0)]

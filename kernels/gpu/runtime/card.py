@@ -8,6 +8,7 @@ from torch import Tensor
 
 INTERPRETED = triton.knobs.runtime.interpret
 LANES = 4096 if INTERPRETED else 128  # of a program that has one a thread; the interpreter's time goes by programs
+_SHARED_KB = {80: 163, 90: 227, 100: 227}  # NVIDIA's other cards with matrix units have 99 or more, and AMD's 64
 
 
 @cache
@@ -31,6 +32,17 @@ def is_recording(device: torch.device) -> bool:
 def has_matrix_units(x: Tensor) -> bool:
     """Triton does not use those of NVIDIA's cards before sm_80."""
     return (_capability(x.device) or 80) >= 80
+
+
+def shared_memory(x: Tensor) -> int:
+    """The bytes that a program may have on x's card."""
+    capability = _capability(x.device)
+    return 1024 * (64 if capability is None else _SHARED_KB.get(capability, 99))
+
+
+def widens_products(x: Tensor) -> bool:
+    """Whether torch can multiply matrices like x into a float32 result."""
+    return x.dtype != torch.float32 and not x.is_cpu and has_matrix_units(x)
 
 
 def dot_precision(x: Tensor) -> str:

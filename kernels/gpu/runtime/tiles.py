@@ -1,55 +1,54 @@
-"""The tiles of the half-blocks' kernels. Each fits 64 KB of shared memory, and a kernel's first is its default.
+"""The tiles of the half-blocks' kernels. A tile is BT tokens; a step through a hidden layer takes BH channels."""
 
-A tile is BT tokens by BN columns of the result; a product takes BK columns of its left side at a step.
-"""
-
+import math
 from collections.abc import Mapping
 from functools import cache
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from .card import has_matrix_units
-from .launch import Tile
+from . import card
+from .launch import Config
 
 # Registers hold a norm's whole rows, a shift's kernel and a head's state.
 WIDEST, LARGEST_KERNEL, LARGEST_HEAD = 1024, 7, 64
-SUMMED_TOKENS = 64  # of a tile that writes its own part of a vector's gradient
 _SUMMING_PROGRAMS = 1024  # that share the rows of a map where each sums gradients over its rows
 
 
 class _Matrix(NamedTuple):
     BT: int
-    BN: int
-    BK: int
     num_warps: int
-    num_stages: int
+    BH: int = 0
+    num_stages: int = 3
 
 
-_MATRIX_TILES = {
-    "half precision": {
-        "project": [(64, 128, 32, 4, 2), (128, 64, 32, 8, 2)],
-        "hidden": [(128, 128, 32, 8, 2), (64, 64, 32, 4, 2)],
-        "hidden backward": [(64, 64, 32, 4, 2), (128, 128, 32, 8, 2)],
-        "inputs": [(SUMMED_TOKENS, 32, 32, 4, 2), (SUMMED_TOKENS, 64, 32, 8, 2)],
-        "weights": [(32, 64, 64, 4, 3), (32, 128, 128, 8, 2)],
+# For each kernel, by the widest row that they serve; the first is the default. Wider rows outgrow the registers.
+# The comments give the widths at which a default was the quickest on an H200.
+_HALF_PRECISION = {
+    "project": {128: [_Matrix(64, 4), _Matrix(128, 8)]},  # 96
+    "gated output": {192: [_Matrix(64, 4)]},  # 96
+    "channel mix": {
+        48: [_Matrix(128, 4, 32), _Matrix(64, 4, 64)],  # 48
+        128: [_Matrix(64, 4, 64), _Matrix(128, 8, 32)],  # 96
+        192: [_Matrix(128, 8, 32)],  # 192
     },
-    "float32": {  # three TF32 products take a second accumulator
-        "project": [(64, 64, 16, 4, 2), (64, 32, 32, 4, 1)],
-        "hidden": [(64, 64, 16, 4, 1), (64, 32, 16, 4, 2)],
-        "hidden backward": [(64, 64, 16, 4, 1), (64, 32, 16, 4, 2)],
-        "inputs": [(SUMMED_TOKENS, 32, 16, 4, 2)],
-        "weights": [(16, 64, 64, 4, 2), (32, 64, 32, 4, 2)],
-    },
-    "no matrix units": {
-        "project": [(64, 64, 16, 4, 2), (64, 32, 32, 4, 1)],
-        "hidden": [(64, 64, 16, 4, 1)],
-        "hidden backward": [(64, 64, 16, 4, 1)],
-        "inputs": [(SUMMED_TOKENS, 32, 16, 4, 2)],
-        "weights": [(16, 64, 64, 4, 2)],
-    },
+    "project backward": {96: [_Matrix(64, 4)]},  # 96
+    "gated output backward": {128: [_Matrix(64, 4)]},
+    "channel mix backward": {128: [_Matrix(64, 4, 32)]},
 }
+# Three TF32 products take twice the operands and a second sum.
+_FLOAT32 = {kind: {48 if kind == "project backward" else 64: [_Matrix(64, 4, 16, 2)]} for kind in _HALF_PRECISION}
+
+
+def _shared_elements(kind: str, C: int, tile: _Matrix) -> int:
+    """At most: the weights of all stages in flight, and the rows on their way to the matrix units."""
+    rows, stages = tile.BT * C, tile.num_stages
+    return {
+        "project": stages * C * C + rows,
+        "project backward": stages * (2 * C * C + rows),
+        "channel mix": max(2 * stages * tile.BH * C, 2 * rows),
+        "channel mix backward": 3 * stages * tile.BH * C + 2 * rows,
+    }.get(kind, 2 * rows)
 
 
 def supported(sizes: Mapping[str, int]) -> bool:
@@ -58,8 +57,9 @@ def supported(sizes: Mapping[str, int]) -> bool:
     return widths and sizes["C"] <= WIDEST and sizes.get("K", 1) <= LARGEST_KERNEL and sizes.get("N", 1) <= LARGEST_HEAD
 
 
-def padded(channels: int) -> int:
-    return max(1 << (channels - 1).bit_length(), 16)
+def padded(size: int, least: int = 16) -> int:
+    """Up to a power of two."""
+    return max(1 << max(size - 1, 0).bit_length(), least)
 
 
 def blocks(size: int, block: int) -> int:
@@ -71,29 +71,42 @@ def tokens(x: Tensor) -> int:
     return x.numel() // x.shape[-1]
 
 
-def arithmetic(x: Tensor) -> str:
-    """How products of x's type are computed on its card."""
-    if not has_matrix_units(x):
-        return "no matrix units"
-    return "float32" if x.dtype == torch.float32 else "half precision"
-
-
-def matrix_tiles(kind: str, x: Tensor, columns: int, depth: int) -> list[Tile]:
-    """For operands like x. BN is cut down to the result's `columns`, and BK to the `depth` of the product."""
-    return _matrix_tiles(arithmetic(x), kind, columns, depth)
+def matrix_tiles(kind: str, x: Tensor, hidden: int = 0) -> list[Config]:
+    """Those that fit the card, for maps like x. With none, the products are left to torch."""
+    if not card.has_matrix_units(x):
+        return []
+    return _matrix_tiles(kind, x.shape[-1], hidden, x.itemsize, card.shared_memory(x))
 
 
 @cache
-def _matrix_tiles(arithmetic: str, kind: str, columns: int, depth: int) -> list[Tile]:
-    tiles = (_Matrix(*tile) for tile in _MATRIX_TILES[arithmetic][kind])
-    fitted = (tile._replace(BN=min(tile.BN, padded(columns)), BK=min(tile.BK, padded(depth))) for tile in tiles)
-    return [tile._asdict() for tile in dict.fromkeys(fitted)]
+def _matrix_tiles(kind: str, C: int, D: int, itemsize: int, shared: int) -> list[Config]:
+    by_width, configs = (_FLOAT32 if itemsize == 4 else _HALF_PRECISION)[kind], []
+    for tile in next((listed for widest, listed in by_width.items() if widest >= C), []):
+        step = math.gcd(tile.BH, D) if D else 0  # which leaves no ragged end
+        for stages in range(tile.num_stages, 0, -1):
+            if _shared_elements(kind, C, fitted := tile._replace(BH=step, num_stages=stages)) * itemsize <= shared:
+                configs.append({name: value for name, value in fitted._asdict().items() if value})
+                break
+    return configs
 
 
 @cache
-def row_tile(channels: int, summing: bool = False) -> Tile:
+def row_tile(channels: int, summing: bool = False) -> Config:
     """For kernels that take whole rows. One that is `summing` gradients has a sum for each element, so takes fewer."""
     return {"BT": max((1024 if summing else 2048) // padded(channels), 1), "BN": padded(channels), "num_warps": 4}
+
+
+@cache
+def piece_tile(channels: int) -> Config:
+    """For kernels that take a row in pieces, and multiply no matrices."""
+    return {"BT": (32 * card.LANES) // padded(channels), "num_warps": 4}
+
+
+@cache
+def flat_tile(channels: int) -> Config:
+    """For kernels that take any block of a map."""
+    columns = math.gcd(channels, 256)
+    return {"BT": 16 * card.LANES // columns, "BN": columns, "num_warps": 4}
 
 
 def summing_programs(x: Tensor) -> int:

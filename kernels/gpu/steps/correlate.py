@@ -1,29 +1,42 @@
-"""Depthwise correlation of channels-last maps. A lane is one channel of one column, and walks down a band of rows.
+"""Depthwise correlation of channels-last maps. A lane is one channel of WIDE columns, and walks down a band of rows.
 
-Its K x K weights, or their gradients, stay in registers, so each pixel that it loads serves K rows of results.
+Its K x K weights, or their gradients, stay in registers, so each pixel that it loads serves up to K x K sums.
 """
+
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..runtime.card import LANES
+from ..runtime.card import INTERPRETED, LANES
 from ..runtime.launch import launch
+from ..runtime.tiles import blocks
+from .tile import new_parts
 
-_SIZES = ["lanes", "H", "W", "band"]
-_TILES = [{"BLOCK": LANES, "num_warps": 4}, {"BLOCK": 2 * LANES, "num_warps": 8}]
-_BAND = {"forward": 32, "weights": 64}  # a longer band rereads fewer rows and stores fewer partial sums
+_SIZES = ["lanes", "H", "W", "band", "sense"]
+_WIDE = 2 if INTERPRETED else 8  # the interpreter's time goes by instructions
+_TILES = [{"WIDE": _WIDE, "BLOCK": LANES, "num_warps": 4}]
+_BAND = 16  # rows, on a small map
+
+
+class Lane(NamedTuple):
+    number: tl.tensor
+    channel: tl.tensor
+    column: tl.tensor  # its first
+    origin: tl.tensor  # the offset of that column's pixel in row 0
+    top: tl.tensor  # its first row
+    height: tl.tensor  # the map's, or 0 for a lane past the last
 
 
 @triton.jit
-def _locate(lanes: int, H: int, W: int, C: tl.constexpr, band: int, BLOCK: tl.constexpr) -> tl.tuple:
-    """Each lane's index, channel and column, the offset of its pixel in row 0, and its first and last row plus one."""
-    lane = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    line, bands = lane // C // W, tl.cdiv(H, band)
-    channel, column, top = (lane % C).to(tl.int32), (lane // C % W).to(tl.int32), (line % bands * band).to(tl.int32)
-    height = tl.where(lane < lanes, H, 0)
-    return lane, channel, column, (line // bands * H * W + column) * C + channel, top, height
+def _locate(lanes: int, H: int, W: int, C: tl.constexpr, band: int, WIDE: tl.constexpr, BLOCK: tl.constexpr) -> Lane:
+    number = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    across, bands = tl.cdiv(W, WIDE), tl.cdiv(H, band)
+    channel, column, line = (number % C).to(tl.int32), (number // C % across).to(tl.int32) * WIDE, number // C // across
+    origin, top = (line // bands * H * W + column) * C + channel, (line % bands).to(tl.int32) * band
+    return Lane(number, channel, column, origin, top, tl.where(number < lanes, H, 0))
 
 
 @triton.jit
@@ -36,84 +49,96 @@ def _zeros(COUNT: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _read_row(
-    X: tl.tensor, row: tl.tensor, column: tl.tensor, height: tl.tensor, W: int, C: tl.constexpr, K: tl.constexpr
-) -> tl.tuple:
-    """The K pixels around a lane's column. A row is read one step before it is used, to hide the wait."""
-    X, live = X + row * (tl.cast(W, tl.int64) * C), (row >= 0) & (row < height)
+    X: tl.tensor, lane: Lane, row: tl.tensor, height: tl.tensor, W: int, C: tl.constexpr, K: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """The pixels within reach of a lane's columns. A row is read one step before it is used, to hide the wait."""
+    X, live = X + lane.origin + row * (tl.cast(W, tl.int64) * C), (row >= 0) & (row < height)
     pixels: tl.tuple = ()
-    for dx in tl.static_range(-(K // 2), K // 2 + 1):
-        pixels += (tl.load(X + dx * C, live & (column + dx >= 0) & (column + dx < W), 0.0),)
+    for dx in tl.static_range(-(K // 2), K // 2 + WIDE):
+        pixels += (tl.load(X + dx * C, live & (lane.column + dx >= 0) & (lane.column + dx < W), 0.0),)
     return pixels
 
 
 @triton.jit(do_not_specialize=_SIZES)
-def _correlate_kernel(
-    X: tl.tensor, kernel: tl.tensor, Y: tl.tensor,
-    lanes: int, H: int, W: int, C: tl.constexpr, band: int, K: tl.constexpr, BLOCK: tl.constexpr,
+def _correlate(
+    X: tl.tensor, TAPS: tl.tensor, Y: tl.tensor, sense: int, lanes: int, H: int, W: int, band: int,
+    C: tl.constexpr, K: tl.constexpr, WIDE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`kernel` is [K·K, C]. sums[i] gathers the result i rows below the next one to be complete."""
-    _, channel, column, origin, top, height = _locate(lanes, H, W, C, band, BLOCK)
-    pitch, sums = tl.cast(W, tl.int64) * C, _zeros(K, BLOCK)
+    """TAPS is [K·K, C], and a `sense` of -1 reads it backwards.
+
+    sums[i · WIDE + j] gathers the result in the lane's column j, i rows below the next one to be complete.
+    """
+    lane = _locate(lanes, H, W, C, band, WIDE, BLOCK)
+    pitch, sums = tl.cast(W, tl.int64) * C, _zeros(K * WIDE, BLOCK)
     weights: tl.tuple = ()
     for tap in tl.static_range(K * K):
-        weights += (tl.load(kernel + channel + tap * C).to(tl.float32),)
-    step, coming = 0, _read_row(X + origin, top - K // 2, column, height, W, C, K)
+        weights += (tl.load(TAPS + lane.channel + (K * K // 2 + sense * (tap - K * K // 2)) * C).to(tl.float32),)
+    step, coming = 0, _read_row(X, lane, lane.top - K // 2, lane.height, W, C, K, WIDE)
     while step < band + K - 1:
-        row = top + step - K // 2
-        pixels, coming = coming, _read_row(X + origin, row + 1, column, height, W, C, K)
+        row = lane.top + step - K // 2
+        pixels, coming = coming, _read_row(X, lane, row + 1, lane.height, W, C, K, WIDE)
         moved: tl.tuple = ()
         for i in tl.static_range(K):
-            total = sums[i + 1] if i + 1 < K else tl.zeros([BLOCK], tl.float32)
-            for dx in tl.static_range(K):
-                total += weights[(K - 1 - i) * K + dx] * pixels[dx].to(tl.float32)
-            moved += (total,)
-        sums = moved
-        tl.store(Y + origin + (row - K // 2) * pitch, sums[0], (step >= K - 1) & (row - K // 2 < height))
+            for j in tl.static_range(WIDE):
+                total = sums[(i + 1) * WIDE + j] if i + 1 < K else tl.zeros([BLOCK], tl.float32)
+                for dx in tl.static_range(K):
+                    total += weights[(K - 1 - i) * K + dx] * pixels[j + dx].to(tl.float32)
+                moved += (total,)
+        sums, done = moved, (step >= K - 1) & (row - K // 2 < lane.height)
+        for j in tl.static_range(WIDE):
+            tl.store(Y + lane.origin + (row - K // 2) * pitch + j * C, sums[j], done & (lane.column + j < W))
         step += 1
 
 
 @triton.jit(do_not_specialize=_SIZES)
-def _weights_kernel(
-    X: tl.tensor, G: tl.tensor, parts: tl.tensor,
-    lanes: int, H: int, W: int, C: tl.constexpr, band: int, K: tl.constexpr, BLOCK: tl.constexpr,
+def _taps(
+    X: tl.tensor, G: tl.tensor, PARTS: tl.tensor, lanes: int, H: int, W: int, band: int,
+    C: tl.constexpr, K: tl.constexpr, WIDE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each lane's part of the kernel's gradient, [K·K, lanes]. recent[dy] is the gradient dy rows above the newest."""
-    lane, _, column, origin, top, height = _locate(lanes, H, W, C, band, BLOCK)
-    pitch, sums, recent = tl.cast(W, tl.int64) * C, _zeros(K * K, BLOCK), _zeros(K, BLOCK)
-    newest = tl.load(G + origin + top * pitch, top < height, 0.0)
-    step, coming = 0, _read_row(X + origin, top - K // 2, column, height, W, C, K)
+    """Each lane's part of the kernel's gradient, [K·K, lanes]. recent[dy · WIDE + j] is dy rows above the newest."""
+    lane = _locate(lanes, H, W, C, band, WIDE, BLOCK)
+    sums, recent = _zeros(K * K, BLOCK), _zeros(K * WIDE, BLOCK)
+    step, coming = 0, _read_row(X, lane, lane.top - K // 2, lane.height, W, C, K, WIDE)
+    newest = _read_row(G, lane, lane.top, lane.height, W, C, 1, WIDE)
     while step < band + K - 1:
-        row = top + step - K // 2
-        pixels, coming = coming, _read_row(X + origin, row + 1, column, height, W, C, K)
-        recent = (newest.to(tl.float32),) + recent[:-1]  # noqa: RUF005 (Triton cannot unpack into a tuple)
-        newest = tl.load(G + origin + (top + step + 1) * pitch, (step + 1 < band) & (top + step + 1 < height), 0.0)
+        row = lane.top + step + 1
+        pixels, coming = coming, _read_row(X, lane, row - K // 2, lane.height, W, C, K, WIDE)
+        moved: tl.tuple = ()
+        for i in tl.static_range(K * WIDE):
+            moved += (newest[i].to(tl.float32) if i < WIDE else recent[i - WIDE],)
+        recent, newest = moved, _read_row(G, lane, row, tl.where(step + 1 < band, lane.height, 0), W, C, 1, WIDE)
         added: tl.tuple = ()
         for tap in tl.static_range(K * K):
-            added += (sums[tap] + recent[tap // K] * pixels[tap % K].to(tl.float32),)
+            total = sums[tap]
+            for j in tl.static_range(WIDE):
+                total += recent[tap // K * WIDE + j] * pixels[tap % K + j].to(tl.float32)
+            added += (total,)
         sums = added
         step += 1
     for tap in tl.static_range(K * K):
-        tl.store(parts + lane + tap * tl.cast(lanes, tl.int64), sums[tap], lane < lanes)
+        tl.store(PARTS + lane.number + tap * tl.cast(lanes, tl.int64), sums[tap], lane.number < lanes)
 
 
-def _sizes(x: Tensor, kind: str) -> tuple[int, ...]:
-    batch, height, width, channels = x.shape
-    bands = -(-height // _BAND[kind])
-    return batch * bands * width * channels, height, width, channels, -(-height // bands)
+def _sizes(x: Tensor) -> tuple[int, int, int, int]:
+    """Lanes, H, W and the band. A longer band rereads fewer rows, and a shorter one gives a small map more lanes."""
+    (B, H, W, C), size = x.shape, x.numel()
+    bands = blocks(H, _BAND * (4 if size > 2**24 else 2 if size > 2**23 else 1))
+    band = blocks(H, bands)
+    return B * blocks(H, band) * blocks(W, _WIDE) * C, H, W, band
 
 
-def forward(x: Tensor, kernel: Tensor) -> Tensor:
-    """x: [B, H, W, C]; kernel: [C, K, K]."""
-    sizes, y = _sizes(x, "forward"), torch.empty_like(x)
-    taps = kernel.flatten(1).T.contiguous()
-    launch(
-        _correlate_kernel, x, _TILES, lambda tile: -(-sizes[0] // tile["BLOCK"]), x, taps, y, *sizes, K=kernel.shape[-1]
-    )
+def forward(x: Tensor, kernel: Tensor, *, turned: bool = False) -> Tensor:
+    """x: [B, H, W, C]; kernel: [C, K, K], best with its channels adjacent in memory. Turned, it gives x's gradient."""
+    sizes, y, (C, K, _) = _sizes(x), torch.empty_like(x), kernel.shape
+    arguments = x, kernel.permute(1, 2, 0).contiguous(), y, -1 if turned else 1, *sizes
+    launch(_correlate, x, _TILES, lambda tile: blocks(sizes[0], tile["BLOCK"]), *arguments, C=C, K=K)
     return y
 
 
-def kernel_gradient(x: Tensor, gy: Tensor, size: int) -> Tensor:
-    sizes = _sizes(x, "weights")
-    parts = torch.empty((size * size, sizes[0] // x.shape[3], x.shape[3]), dtype=torch.float32, device=x.device)
-    launch(_weights_kernel, x, _TILES[:1], lambda tile: -(-sizes[0] // tile["BLOCK"]), x, gy, parts, *sizes, K=size)
-    return parts.sum(1).T.reshape(-1, size, size)
+def kernel_parts(x: Tensor, gy: Tensor, K: int) -> Tensor:
+    """Of the kernel's gradient, [K·K, parts, C]."""
+    sizes, C = _sizes(x), x.shape[3]
+    parts = new_parts(x, K * K, sizes[0] // C, C)
+    launch(_taps, x, _TILES, lambda tile: blocks(sizes[0], tile["BLOCK"]), x, gy, parts, *sizes, C=C, K=K)
+    return parts

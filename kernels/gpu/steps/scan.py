@@ -4,6 +4,7 @@ A lane walks one group of summaries. With several groups, their totals are scann
 """
 
 from functools import partial
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -18,13 +19,41 @@ NOTHING = tl.constexpr(-1e30)  # the logarithm of an empty sum; finite, so that 
 _AHEAD = tl.constexpr(16)  # loads in flight: the walk is bound by their latency
 
 
+class LogSum(NamedTuple):
+    """A numerator and a denominator, (n, d)·2^m."""
+
+    m: tl.tensor
+    n: tl.tensor
+    d: tl.tensor
+
+
+class Summaries(NamedTuple):
+    """Of `LogSum`s in memory."""
+
+    scales: Tensor  # m, in float64
+    sums: Tensor  # pairs of n and d, in float32
+
+
 @triton.jit
-def log_add(m: tl.tensor, n: tl.tensor, d: tl.tensor, a: tl.tensor, p: tl.tensor, q: tl.tensor) -> tl.tuple:
-    """(n, d)·2^m + (p, q)·2^a, at the larger of the two scales."""
-    ratio = tl.exp2(-tl.abs((a - m).to(tl.float32)))
-    rises = a > m
+def log_add(a: LogSum, b: LogSum) -> LogSum:
+    """At the larger of the two scales."""
+    ratio = tl.exp2(-tl.abs((b.m - a.m).to(tl.float32)))
+    rises = b.m > a.m
     old, new = tl.where(rises, ratio, 1.0), tl.where(rises, 1.0, ratio)
-    return tl.where(rises, a, m), n * old + p * new, d * old + q * new
+    return LogSum(tl.where(rises, b.m, a.m), a.n * old + b.n * new, a.d * old + b.d * new)
+
+
+@triton.jit
+def read_sum(summaries: Summaries, slot: tl.tensor, live: tl.tensor) -> LogSum:
+    m, pair = tl.load(summaries.scales + slot, live, NOTHING), summaries.sums + 2 * slot
+    return LogSum(m, tl.load(pair, live, 0.0), tl.load(pair + 1, live, 0.0))
+
+
+@triton.jit
+def write_sum(summaries: Summaries, slot: tl.tensor, live: tl.tensor, total: LogSum) -> None:
+    tl.store(summaries.scales + slot, total.m, live)
+    tl.store(summaries.sums + 2 * slot, total.n, live)
+    tl.store(summaries.sums + 2 * slot + 1, total.d, live)
 
 
 @triton.jit
@@ -52,30 +81,22 @@ def _log_sum_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     lane, at, steps = _lanes(lanes, width, count, GROUP, BLOCK)
-    m, n, d = tl.full([BLOCK], NOTHING, tl.float64), tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
+    summaries, groups = Summaries(scales, sums), Summaries(group_scales, group_sums)
+    total = LogSum(tl.full([BLOCK], NOTHING, tl.float64), tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32))
     if CARRY:
-        i, live = lane - width, (steps > 0) & (lane // width % tl.cdiv(count, GROUP) > 0)
-        m = tl.load(group_scales + i, live, NOTHING)
-        n, d = tl.load(group_sums + 2 * i, live, 0.0), tl.load(group_sums + 2 * i + 1, live, 0.0)
+        total = read_sum(groups, lane - width, (steps > 0) & (lane // width % tl.cdiv(count, GROUP) > 0))
     done = 0
     while done < tl.minimum(count, GROUP):
         items: tl.tuple = ()
         for j in tl.static_range(_AHEAD):
-            i, live = at + tl.cast(done + j, tl.int64) * width, done + j < steps
-            a = tl.load(scales + i, live, NOTHING)
-            items += ((a, tl.load(sums + 2 * i, live, 0.0), tl.load(sums + 2 * i + 1, live, 0.0)),)
+            items += (read_sum(summaries, at + tl.cast(done + j, tl.int64) * width, done + j < steps),)
         for j in tl.static_range(_AHEAD):
-            m, n, d = log_add(m, n, d, items[j][0], items[j][1], items[j][2])
+            total = log_add(total, LogSum(*items[j]))  # in Triton 3.6, appending drops the names
             if not TOTAL:
-                i, live = at + tl.cast(done + j, tl.int64) * width, done + j < steps
-                tl.store(scales + i, m, live)
-                tl.store(sums + 2 * i, n, live)
-                tl.store(sums + 2 * i + 1, d, live)
+                write_sum(summaries, at + tl.cast(done + j, tl.int64) * width, done + j < steps, total)
         done += _AHEAD
     if TOTAL:
-        tl.store(group_scales + lane, m, steps > 0)
-        tl.store(group_sums + 2 * lane, n, steps > 0)
-        tl.store(group_sums + 2 * lane + 1, d, steps > 0)
+        write_sum(groups, lane, steps > 0, total)
 
 
 @triton.jit(do_not_specialize=["lanes", "width", "count"])
@@ -108,8 +129,9 @@ def _decayed_sum_kernel(
         for j in tl.static_range(_AHEAD):
             if not TOTAL:
                 tl.store(states + at + tl.cast(done + j, tl.int64) * width, state, done + j < steps)
-            rate += items[j][0]
-            state = state * tl.exp2(-items[j][0]) + items[j][1]
+            own_rate, own_state = items[j]
+            rate += own_rate
+            state = state * tl.exp2(-own_rate) + own_state
         done += _AHEAD
     if TOTAL:
         tl.store(group_rates + lane // (N * N) * N + lane % N, rate, (steps > 0) & (lane % (N * N) < N))

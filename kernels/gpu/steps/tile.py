@@ -1,113 +1,93 @@
-"""What the half-blocks' kernels share: finding, reading and writing a tile of a [T, C] map, and matrix products.
+"""What the half-blocks' kernels share: finding, reading and writing a tile of a [T, C] map."""
 
-Parameters' gradients are written as one part for each program and summed afterwards, so they repeat bit for bit.
-"""
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..runtime import card, tiles
+from ..runtime import tiles
 from ..runtime.launch import launch
 
-_INTERPRETED = tl.constexpr(card.INTERPRETED)
-_IEEE = tl.constexpr("ieee")  # Triton 3.6 cannot compile a bare string as a default
 SIZES = ["T", "H", "W"]  # no kernel is compiled again for another size of map
 
 
-@triton.jit
-def rows_of(index: int, T: int, BT: tl.constexpr) -> tl.tuple:
-    """A tile's first token, its rows counted from there, and which of them exist."""
-    first, row = tl.cast(index, tl.int64) * BT, tl.arange(0, BT)
-    return first, row, row < tl.minimum(T - first, BT).to(tl.int32)
+class Tile(NamedTuple):
+    first: tl.tensor  # token, in 64 bits
+    rows: tl.tensor  # [BT, 1], counted from there
+    columns: tl.tensor  # [BN]
+    live: tl.tensor  # which elements exist
+    inside: tl.tensor  # which columns do
+    width: tl.tensor  # elements from one row to the next
 
 
 @triton.jit
-def locate(rows: tl.tuple, start: int, C: int, BN: tl.constexpr) -> tl.tuple:
-    """BN columns of those rows: their first element, the others from there, which exist, their columns, and C."""
-    column = start + tl.arange(0, BN)
-    return rows[0] * C, rows[1][:, None] * C + column[None, :], rows[2][:, None] & (column < C)[None, :], column, C
+def unmasked(index: int, T: int, C: int, columns: tl.tensor, BT: tl.constexpr) -> Tile:
+    """Columns that all exist, of the `index`th tile of tokens."""
+    first, rows = tl.cast(index, tl.int64) * BT, tl.arange(0, BT)[:, None]
+    live = rows < tl.minimum(T - first, BT).to(tl.int32)
+    return Tile(first, rows, columns, live, tl.full(columns.shape, 1, tl.int1), C)
 
 
 @triton.jit
-def own_block(T: int, C: int, BT: tl.constexpr, BN: tl.constexpr) -> tl.tuple:
-    """This program's rows and first column. Programs with the same rows are neighbours, and share them in cache."""
-    across = tl.cdiv(C, BN)
-    return rows_of(tl.program_id(0) // across, T, BT), tl.program_id(0) % across * BN
+def whole_rows(index: int, T: int, C: int, BT: tl.constexpr, BN: tl.constexpr) -> Tile:
+    """The `index`th tile of tokens, padded to BN columns."""
+    at = unmasked(index, T, C, tl.arange(0, BN), BT)
+    inside = at.columns < C
+    return Tile(at.first, at.rows, at.columns, at.live & inside[None, :], inside, C)
 
 
 @triton.jit
-def read(X: tl.tensor, at: tl.tuple) -> tl.tensor:
-    return tl.load(X + at[0] + at[1], at[2], 0.0).to(tl.float32)
+def within(at: Tile, width: int) -> Tile:
+    """The same tile of a map whose rows are wider."""
+    return Tile(at.first, at.rows, at.columns, at.live, at.inside, width)
 
 
 @triton.jit
-def write(X: tl.tensor, at: tl.tuple, value: tl.tensor) -> None:
-    tl.store(X + at[0] + at[1], value, at[2])
+def address(X: tl.tensor, at: Tile) -> tl.tensor:
+    return X + at.first * at.width + at.rows * at.width + at.columns[None, :]
 
 
 @triton.jit
-def vector(V: tl.tensor, at: tl.tuple, row: int = 0) -> tl.tensor:
+def stored(X: tl.tensor, at: Tile) -> tl.tensor:
+    """A tile in the map's own type."""
+    return tl.load(address(X, at), at.live, 0.0)
+
+
+@triton.jit
+def read(X: tl.tensor, at: Tile) -> tl.tensor:
+    return stored(X, at).to(tl.float32)
+
+
+@triton.jit
+def write(X: tl.tensor, at: Tile, value: tl.tensor) -> None:
+    tl.store(address(X, at), value, at.live)
+
+
+@triton.jit
+def vector(V: tl.tensor, at: Tile, row: int = 0) -> tl.tensor:
     """The tile's columns of a row of a [rows, C] table, as [1, BN]."""
-    return tl.load(V + row * at[4] + at[3], at[3] < at[4], 0.0).to(tl.float32)[None, :]
+    return tl.load(V + row * at.width + at.columns, at.inside, 0.0).to(tl.float32)[None, :]
 
 
 @triton.jit
-def write_sum(PARTS: tl.tensor, at: tl.tuple, row: int, value: tl.tensor) -> None:
-    """Sums a tile over its tokens, into a row of a [rows, C] table."""
-    tl.store(PARTS + tl.cast(row, tl.int64) * at[4] + at[3], tl.sum(value, 0), at[3] < at[4])
+def write_sums(PARTS: tl.tensor, sums: tl.tuple, C: int) -> None:
+    """Sums each of some tiles over its tokens, into this program's part of a [programs, sums, C] table."""
+    columns = tl.arange(0, sums[0].shape[1])
+    own = PARTS + tl.program_id(0) * len(sums) * C + columns
+    for i in tl.static_range(len(sums)):
+        tl.store(own + i * C, tl.sum(sums[i], 0), columns < C)
 
 
 @triton.jit
-def matrix_block(top: int, ROWS: int, BR: tl.constexpr, left: int, COLUMNS: int, BC: tl.constexpr) -> tl.tuple:
-    """The offsets and the mask of a block of a [ROWS, COLUMNS] matrix."""
-    row, column = top + tl.arange(0, BR), left + tl.arange(0, BC)
-    return row[:, None] * COLUMNS + column[None, :], (row < ROWS)[:, None] & (column < COLUMNS)[None, :]
-
-
-@triton.jit
-def read_matrix(M: tl.tensor, block: tl.tuple) -> tl.tensor:
-    return tl.load(M + block[0], block[1], 0.0)
-
-
-@triton.jit
-def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor = None, PRECISION: tl.constexpr = _IEEE) -> tl.tensor:
-    """total + a b in float32, with a rounded to b's type."""
-    a = a.to(b.dtype)
-    if _INTERPRETED:  # which cannot multiply bfloat16
-        a, b = a.to(tl.float32), b.to(tl.float32)
-    return tl.dot(a, b, total, input_precision=PRECISION)
-
-
-@triton.jit
-def stored(source: tl.tuple, at: tl.tuple, p: int) -> tl.tensor:
-    """The simplest left side of a product. The others compute theirs from several maps, for projection p."""
-    return tl.load(source[0] + at[0] + at[1], at[2], 0.0)
-
-
-@triton.jit
-def product(
-    LEFT: tl.constexpr, source: tl.tuple, p: int, rows: tl.tuple, K: int, WEIGHT: tl.tensor, first: int, N: int,
-    TRANSPOSE: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PRECISION: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """BN columns of LEFT [T, K] times a [K, N] weight, or with TRANSPOSE an [N, K] one, as in a linear layer."""
-    total = tl.zeros([rows[1].shape[0], BN], tl.float32)
-    for k in range(0, K, BK):
-        if TRANSPOSE:
-            right = read_matrix(WEIGHT, matrix_block(first, N, BN, k, K, BK)).T
-        else:
-            right = read_matrix(WEIGHT, matrix_block(k, K, BK, first, N, BN))
-        total = dot(LEFT(source, locate(rows, k, K, BK), p), right, total, PRECISION)
-    return total
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    """With the quick division."""
+    return tl.fdiv(1.0, 1 + tl.exp2(x * -1.4426950408889634))
 
 
 def new_parts(x: Tensor, *shape: int) -> Tensor:
     return x.new_empty(shape, dtype=torch.float32)
-
-
-def joined(*gradients: Tensor) -> Tensor:
-    return torch.cat([gradient.flatten() for gradient in gradients])
 
 
 def over_rows(kernel: triton.JITFunction, x: Tensor, *arguments: object) -> None:
@@ -117,20 +97,8 @@ def over_rows(kernel: triton.JITFunction, x: Tensor, *arguments: object) -> None
 
 
 def summing_over_rows(kernel: triton.JITFunction, x: Tensor, sums: int, *arguments: object) -> Tensor:
-    """Launches programs that each take many tiles of whole rows, and gives the total of their parts, [sums, C]."""
-    C = x.shape[-1]
-    parts = new_parts(x, tiles.summing_programs(x), sums, C)
-    launch(kernel, x, [tiles.row_tile(C, True)], lambda _: len(parts), *arguments, parts, tiles.tokens(x), C=C)
-    return parts.sum(0)
-
-
-def over_blocks(
-    kernel: triton.JITFunction, kind: str, x: Tensor, columns: int, *arguments: object, **constants: object
-) -> None:
-    """Launches a program for each block of a result with x's tokens and these columns. Products are in x's type."""
-    T, C = tiles.tokens(x), x.shape[-1]
-    launch(
-        kernel, x, tiles.matrix_tiles(kind, x, columns, C),
-        lambda tile: tiles.blocks(T, tile["BT"]) * tiles.blocks(columns, tile["BN"]),
-        *arguments, T, C=C, PRECISION=card.dot_precision(x), **constants,
-    )  # fmt: skip
+    """Launches programs that each take many tiles of whole rows, and gives their parts, [programs, sums, C]."""
+    C, programs = x.shape[-1], tiles.summing_programs(x)
+    parts = new_parts(x, programs, sums, C)
+    launch(kernel, x, [tiles.row_tile(C, True)], lambda _: programs, *arguments, parts, tiles.tokens(x), C=C)
+    return parts

@@ -7,20 +7,19 @@ stored as [value, key].
 
 from collections.abc import Sequence
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ..runtime.launch import launch
 from . import scan
+from .products import dot
 from .scan import LOG2E
-from .tile import dot, new_parts
+from .tile import new_parts
 
 # One token then decays to 6e-4, under bfloat16's rounding, and eight to 2^-85, which leaves range for the values.
 MAX_W = tl.constexpr(2.0)
 PROGRAMS = 4096  # that a small input is cut into, if it has two steps for each
-_TILES = [{"STAGES": 2, "num_warps": 1}, {"STAGES": 3, "num_warps": 1}]
 _SIZES = ["T", "H", "width", "steps"]
 
 
@@ -34,6 +33,7 @@ def _locate(T: int, H: int, steps: int) -> tl.tuple:
 
 @triton.jit
 def _tile(head: int, item: int, step: int, T: int, H: int, width: int) -> tl.tuple:
+    """Offsets and mask. H is the number of heads from one token to the next."""
     position, height = step * 16 + tl.arange(0, 16), T // width
     token = position % height * width + position // height
     return (((item * T + token) * H + head) * 16)[:, None] + tl.arange(0, 16)[None, :], (position < T)[:, None]
@@ -105,7 +105,7 @@ def _sum_rows(pick: tl.tensor, x: tl.tensor, total: tl.tensor, HALF: tl.constexp
 def _gradients(
     R: tl.tensor, K: tl.tensor, V: tl.tensor, W: tl.tensor, U: tl.tensor, G: tl.tensor, MIDDLES: tl.tensor,
     ADJOINTS: tl.tensor, GR: tl.tensor, GK: tl.tensor, GV: tl.tensor, GW: tl.tensor, GU: tl.tensor,
-    T: int, H: int, width: int, steps: int, STAGES: tl.constexpr,
+    SPREAD: tl.constexpr, T: int, H: int, width: int, steps: int, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     head, item, first, slot, adjoint_slot = _locate(T, H, steps)
     row, column = tl.arange(0, 16)[:, None], tl.arange(0, 16)[None, :]
@@ -113,6 +113,7 @@ def _gradients(
     later, gu = tl.where(column > row, 1.0, 0.0), tl.zeros([16, 16], tl.float32)
     for i in tl.range(steps, num_stages=STAGES):
         at, live = _tile(head, item, first + steps - 1 - i, T, H, width)
+        out, _ = _tile(head, item, first + steps - 1 - i, T, H * SPREAD, width)
         r, k, v = tl.load(R + at, live, 0.0), tl.load(K + at, live, 0.0), tl.load(V + at, live, 0.0)
         w, g = tl.load(W + at, live, 0.0).to(tl.float32), tl.load(G + at, live, 0.0)
         middle = tl.load(MIDDLES + _square(slot * steps + steps - 1 - i))
@@ -126,17 +127,20 @@ def _gradients(
         gk_far = dot(v, back)
         gk_hat = dot(tl.where(column > row, dot(v, g.T), 0.0), r_hat, gk_far)
         own = tl.where(row == column, dot(k, (r * u).to(v.dtype).T), 0.0)
-        tl.store(GR + at, gr_hat * on_r + match * u * k, live)
-        tl.store(GK + at, gk_hat * on_k + match * u * r, live)
-        tl.store(GV + at, dot(k_hat, back.T, dot(tl.where(column > row, dot(k_hat, r_hat.T), own), g)), live)
+        tl.store(GR + out, gr_hat * on_r + match * u * k, live)
+        tl.store(GK + out, gk_hat * on_k + match * u * r, live)
+        tl.store(GV + out, dot(k_hat, back.T, dot(tl.where(column > row, dot(k_hat, r_hat.T), own), g)), live)
         # The log decay's gradient: Σ S ⊙ G at the step's end, plus r ⊙ gr of later tokens, minus k ⊙ gk from here on.
         by_k = k_hat * gk_hat
         at_end = tl.sum(middle.to(tl.float32) * back + k_hat * gk_far, 0)[None, :]
         running = _sum_rows(later, r_hat * gr_hat - by_k, at_end - by_k, v.dtype)
-        tl.store(GW + at, tl.where(w > MAX_W, 0.0, running * rate * (-1 / LOG2E)), live)
+        tl.store(GW + out, tl.where(w > MAX_W, 0.0, running * rate * (-1 / LOG2E)), live)
         gu += match * r * k
         adjoint = dot(g.T, (r_hat * fade).to(v.dtype), adjoint * fade)
     tl.store(GU + slot * 16 + tl.arange(0, 16), tl.sum(gu, 0))
+
+
+_STAGES = {_summarise: 2, _outputs: 3, _gradients: 3}  # the quickest on an H200
 
 
 def _chunks(r: Tensor) -> tuple[tuple[int, int, int], int]:
@@ -148,9 +152,8 @@ def _chunks(r: Tensor) -> tuple[tuple[int, int, int], int]:
 
 def _launch(kernel: triton.JITFunction, r: Tensor, width: int, *arguments: object, **constants: object) -> None:
     (batch, chunks, heads), steps = _chunks(r)
-    launch(
-        kernel, r, _TILES, lambda _: batch * chunks * heads, *arguments, r.shape[1], heads, width, steps, **constants
-    )
+    tiles = [{"STAGES": _STAGES[kernel], "num_warps": 1}]
+    launch(kernel, r, tiles, lambda _: batch * chunks * heads, *arguments, r.shape[1], heads, width, steps, **constants)
 
 
 def _entering_states(keys: Tensor, values: Tensor, w: Tensor, width: int, adjoint: bool) -> Tensor:
@@ -174,8 +177,10 @@ def forward(y: Tensor, inputs: Sequence[Tensor], keep: bool, width: int) -> list
     return [] if middles is None else [middles]
 
 
-def backward(inputs: Sequence[Tensor], middles: Tensor, gy: Tensor, width: int) -> list[Tensor]:
-    r, w = inputs[0], inputs[3]
-    gradients, parts = [torch.empty_like(x) for x in inputs[:4]], new_parts(r, *_chunks(r)[0], 16)
-    _launch(_gradients, r, width, *inputs, gy, middles, _entering_states(r, gy, w, width, True), *gradients, parts)
-    return [*gradients, parts.sum((0, 1)).flatten()]
+def backward_into(
+    gradients: Sequence[Tensor], spread: int, inputs: Sequence[Tensor], middles: Tensor, gy: Tensor, width: int
+) -> Tensor:
+    r, _, _, w, u = inputs
+    adjoints, parts = _entering_states(r, gy, w, width, True), new_parts(r, *_chunks(r)[0], 16)
+    _launch(_gradients, r, width, *inputs, gy, middles, adjoints, *gradients, parts, spread)
+    return parts.view(-1, u.numel())

@@ -26,6 +26,8 @@ from .wkv6_walk import (
     read,
     read_bonus,
     read_state,
+    spread_out,
+    tile_at,
     write,
     write_summary,
 )
@@ -46,7 +48,7 @@ def _summarise_kernel(
         at, token = advance(walk, token, step, N)
         state += across(read(V, at)) * (read(K, at) * tl.exp2(-total))[None, :, :]
         total += decay_rate(read(W, at), at)
-    write_summary(rates, states, slot, walk[0] > 0, total, state)
+    write_summary(rates, states, slot, walk.length > 0, total, state)
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -57,7 +59,7 @@ def _output_kernel(
 ) -> None:  # fmt: skip
     slot, _, head, walk, token = locate(pairs, T, H, width, reverse, L, PAIRS, False)
     u = read_bonus(U, head, SECOND, N)
-    state = read_state(states, slot, walk[0] > 0, N)
+    state = read_state(states, slot, walk.length > 0, N)
     for step in tl.range(L, num_stages=STAGES):
         at, token = advance(walk, token, step, N)
         r, k, v, decay = read(R, at), read(K, at), read(V, at), tl.exp2(-decay_rate(read(W, at), at))
@@ -82,20 +84,20 @@ def _summarise_both_kernel(
         adjoint += g * (read(R, at) * tl.exp2(-total.to(tl.float32)))[None, :, :]
         state = state * tl.exp2(-rate)[None, :, :] + across(read(V, at)) * read(K, at)[None, :, :]
         total += rate
-    write_summary(rates, states, slot, walk[0] > 0, total, state)
-    write_summary(rates, states, adjoint_slot, walk[0] > 0, total, adjoint)
+    write_summary(rates, states, slot, walk.length > 0, total, state)
+    write_summary(rates, states, adjoint_slot, walk.length > 0, total, adjoint)
 
 
 @triton.jit(do_not_specialize=_SIZES)
 def _gradient_kernel(
     R: tl.tensor, K: tl.tensor, V: tl.tensor, W: tl.tensor, U: tl.tensor, G: tl.tensor, rates: tl.tensor,
     states: tl.tensor, local: tl.tensor, GR: tl.tensor, GK: tl.tensor, GV: tl.tensor, GW: tl.tensor, GU: tl.tensor,
-    SECOND: tl.constexpr, pairs: int, T: int, H: int, width: int, reverse: int,
+    SPREAD: tl.constexpr, SECOND: tl.constexpr, pairs: int, T: int, H: int, width: int, reverse: int,
     N: tl.constexpr, L: tl.constexpr, PAIRS: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Walks backwards with the adjoint, and completes gr from the state at the chunk's start."""
     slot, adjoint_slot, head, walk, token = locate(pairs, T, H, width, reverse, L, PAIRS, True)
-    live, tile = walk[0] > 0, slot[:, None] * N + tl.arange(0, N)[None, :]
+    live, tile = walk.length > 0, slot[:, None] * N + tl.arange(0, N)[None, :]
     u = read_bonus(U, head, SECOND, N)
     adjoint = read_state(states, adjoint_slot, live, N)
     # The log decay's gradient is a running sum that starts as Σ_value S ⊙ G at the chunk's end, where the next
@@ -105,6 +107,7 @@ def _gradient_kernel(
     remaining = tl.load(rates + tile, live[:, None], 0.0)  # float64, as it is counted down to 0
     gu = tl.zeros([PAIRS, N], tl.float32)
     for step in tl.range(L, num_stages=STAGES):
+        out = tile_at(spread_out(walk, head, SPREAD), token, step, N)
         at, token = advance(walk, token, step, N)
         r, k, v, w, g = read(R, at), read(K, at), read(V, at), read(W, at), read(G, at)
         rate = decay_rate(w, at)
@@ -113,10 +116,10 @@ def _gradient_kernel(
         gr = read(local, at) + tl.exp2(-remaining.to(tl.float32)) * tl.sum(across(g) * start, 0)
         gk = tl.sum(across(v) * adjoint, 0)
         running -= k * gk
-        write(GR, at, gr + match * u * k, SECOND)
-        write(GK, at, gk + match * u * r, SECOND)
-        write(GV, at, over_keys(adjoint, k) + tl.sum(r * u * k, 1)[:, None] * g, SECOND)
-        write(GW, at, tl.where(w > MAX_W, 0.0, running * rate * (-1 / LOG2E)), SECOND)
+        write(GR, out, gr + match * u * k, SECOND)
+        write(GK, out, gk + match * u * r, SECOND)
+        write(GV, out, over_keys(adjoint, k) + tl.sum(r * u * k, 1)[:, None] * g, SECOND)
+        write(GW, out, tl.where(w > MAX_W, 0.0, running * rate * (-1 / LOG2E)), SECOND)
         running += r * gr
         gu += match * r * k
         adjoint = adjoint * decay[None, :, :] + across(g) * r[None, :, :]
@@ -176,15 +179,20 @@ def forward(out: Tensor, inputs: Sequence[Tensor], bidirectional: bool, width: i
         out.copy_(y[..., : out.shape[3]])
 
 
-def backward(inputs: Sequence[Tensor], gy: Tensor, bidirectional: bool, width: int) -> list[Tensor]:
+def backward_into(
+    gradients: Sequence[Tensor], spread: int, inputs: Sequence[Tensor], gy: Tensor, bidirectional: bool, width: int
+) -> Tensor:
     head, (r, k, v, w, u, gy) = gy.shape[3], _padded(*inputs, gy)
-    plan, grads = _Plan(r, width), [torch.empty_like(x) for x in (r, k, v, w)]
+    plan, is_padded = _Plan(r, width), r.shape[3] != head
+    outs, spread = ([torch.empty_like(x) for x in (r, k, v, w)], 1) if is_padded else (gradients, spread)
     rates, states = plan.summaries(2, torch.float64)
     local = torch.empty_like(r, dtype=torch.float32)
     parts = torch.empty((plan.batch * plan.chunks, plan.heads, plan.size), dtype=torch.float32, device=r.device)
     for reverse in (False, True)[: 1 + bidirectional]:
         plan.launch(_summarise_both_kernel, reverse, r, k, v, w, gy, rates, states, local)
         scan.decayed_sums(rates, states)
-        plan.launch(_gradient_kernel, reverse, r, k, v, w, u, gy, rates, states, local, *grads, parts, reverse)
-    *maps, gu = (grad[..., :head].contiguous() for grad in (*grads, parts.sum(0)))
-    return [*maps, gu.flatten()]
+        plan.launch(_gradient_kernel, reverse, r, k, v, w, u, gy, rates, states, local, *outs, parts, spread, reverse)
+    if is_padded:
+        for gradient, out in zip(gradients, outs, strict=True):
+            gradient.copy_(out[..., :head])
+    return parts[..., :head].flatten(1).contiguous()
