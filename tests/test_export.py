@@ -15,6 +15,8 @@ onnxruntime = pytest.importorskip("onnxruntime")
 from crwkv_sr.export import onnx_forms  # noqa: E402
 from crwkv_sr.export.onnx_model import to_onnx, trace  # noqa: E402
 
+pytestmark = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")  # as the command line does
+
 SMALL = {
     CRWKV: {"dim": 16, "num_blocks": (1, 1, 0, 1), "num_refinement_blocks": 1},
     OmniRWKVSR: {"upscale": 2, "embed_dim": 16, "depths": (1, 1), "head_size": 8, "residual_scale": 1},
