@@ -74,14 +74,16 @@ def test_more_than_2_to_the_31_elements(name, monkeypatch):
     assert all(torch.equal(a[-1:], b) for a, b in zip(grads, last_grads, strict=True) if a.dim() > 2)
 
 
-@pytest.mark.parametrize("name", ["crm", "vrsm", "channel_mix"])
+@pytest.mark.parametrize(("name", "width"), [("crm", 64), ("vrsm", 64), ("channel_mix", 64), ("channel_mix", 256)])
 @torch.no_grad()
-def test_a_half_block_on_more_than_2_to_the_31_elements(name):
-    need_memory(76 if name == "vrsm" else 48)
+def test_a_half_block_on_more_than_2_to_the_31_elements(name, width):
+    need_memory(76 if name == "vrsm" else 60 if width > 64 else 48)
     operator = getattr(fused, name)
-    example = operator.example({**check.sizes_at(64), "B": 1, "H": 1, "W": 1}, name == "crm", torch.bfloat16)
+    sizes = {**check.sizes_at(width), "B": 1, "H": 1, "W": 1}
+    trial = check.operator_trial(operator, "triton", torch.device("cuda"), sizes, torch.bfloat16, name == "crm")
+    example = operator.example(sizes, *trial.flags)
     operands = [x.to("cuda", torch.float32) if torch.is_tensor(x) else x for x in example.arguments[1:]]
-    x = randn(33, 1024, 1024, 64, dtype=torch.bfloat16)
+    x = randn(33, 1024, 2**16 // width, width, dtype=torch.bfloat16)
     last = operator.forward(x, *operands, "triton")[-1:].clone()
     assert relative_error(last, operator.forward(x[-1:], *operands, "triton")) < 1e-2
 
@@ -154,6 +156,22 @@ def test_a_graph_recorded_before_any_tuning_replays(name, monkeypatch):
     image.normal_()
     graph.replay()
     assert relative_error(output, net(image)) < 1e-3
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+@torch.no_grad()
+def test_a_replayed_graph_reads_the_weights_afresh(name):
+    net, graph = NETWORKS[name]().cuda(), torch.cuda.CUDAGraph()
+    image = batch_for(net, 32)[0]
+    with torch.autocast("cuda", torch.bfloat16, cache_enabled=False):
+        before = net(image)
+        with torch.cuda.graph(graph):
+            output = net(image)
+        for key, parameter in net.named_parameters():
+            if ".spatial." in key or ".channel." in key:
+                parameter.data.mul_(1.5)
+        graph.replay()
+        assert relative_error(output, net(image)) < 1e-3 < relative_error(output, before)
 
 
 @pytest.mark.parametrize("name", NETWORKS)

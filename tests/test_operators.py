@@ -127,6 +127,34 @@ def test_triton_in_half_precision_with_every_tile(name, dtype, monkeypatch):
 
 
 @needs_triton
+@pytest.mark.parametrize(("name", "width"), [("crm", 80), ("channel_mix", 112), ("crm", 192), ("channel_mix", 256)])
+def test_triton_with_rows_in_any_pieces(name, width):
+    """Two unequal pieces and three; some products in the kernels and some torch's; all of them torch's."""
+    case = trial(name, "triton", {**sizes_at(width), "B": 1, "H": 3, "W": 5, "D": 48}, torch.float16, switch=True)
+    assert all(error < limit / 2 for error, limit in zip(case.errors(), case.tolerances, strict=True))
+
+
+@needs_triton
+@pytest.mark.parametrize(
+    ("capability", "width", "stages"),
+    [(90, 96, [3, 3]), (90, 192, [3]), (None, 96, [2, 3]), (None, 192, []), (90, 256, []), (75, 48, [])],
+)
+def test_a_tile_takes_the_stages_that_fit_its_card_or_gives_way_to_torch(capability, width, stages, monkeypatch):
+    from crwkv_sr.kernels.gpu.runtime import card, tiles
+
+    monkeypatch.setattr(card, "_capability", lambda device: capability)
+    found = tiles.matrix_tiles("channel mix", torch.empty(1, width, dtype=torch.bfloat16), 4 * width)
+    assert [tile["num_stages"] for tile in found] == stages
+
+
+@needs_triton
+def test_taps_for_another_width_are_refused():
+    tensors, (_, dtype, backend) = arguments("channel_mix", "triton")
+    with pytest.raises(ValueError, match="16 channels takes as many taps, not 3"):
+        fused.channel_mix.forward(*tensors, "abc", dtype, backend)
+
+
+@needs_triton
 @each_on_triton
 def test_programs_that_sum_over_several_tiles(name, monkeypatch):
     from crwkv_sr.kernels.gpu.runtime import tiles
@@ -135,6 +163,7 @@ def test_programs_that_sum_over_several_tiles(name, monkeypatch):
     monkeypatch.setattr(tiles, "_SUMMING_PROGRAMS", 2)
     monkeypatch.setattr(products, "_LEAST_TOKENS", 16)
     monkeypatch.setattr(correlate, "_BAND", 3)
+    monkeypatch.setitem(correlate._TILE, "WIDE", 8)
     assert max(trial(name, "triton", {**sizes_at(16), "B": 1, "H": 5, "W": 28, "K": 3}).errors()) < 2e-5
 
 

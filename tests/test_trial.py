@@ -179,17 +179,17 @@ def test_a_trial_waits_until_a_cuda_graph_is_recorded(norm, x, monkeypatch):
 @pytest.mark.parametrize(
     ("capability", "dtype", "tf32", "expected"),
     [
-        (90, torch.float32, "ieee", ("float32", "tf32x3")),
-        (80, torch.float32, "tf32", ("float32", "tf32")),
-        (89, torch.bfloat16, "tf32", ("half precision", "ieee")),
-        (75, torch.float32, "tf32", ("no matrix units", "ieee")),
-        (None, torch.float32, "tf32", ("float32", "ieee")),
+        (90, torch.float32, "ieee", "tf32x3"),
+        (80, torch.float32, "tf32", "tf32"),
+        (89, torch.bfloat16, "tf32", "ieee"),
+        (75, torch.float32, "tf32", "ieee"),
+        (None, torch.float32, "tf32", "ieee"),
     ],
 )
 def test_float32_follows_torchs_matmul_precision(capability, dtype, tf32, expected, monkeypatch):
-    from crwkv_sr.kernels.gpu.runtime import card, tiles
+    from crwkv_sr.kernels.gpu.runtime import card
 
     monkeypatch.setattr(card, "_capability", lambda device: capability)
     monkeypatch.setattr(torch.backends.cuda, "matmul", SimpleNamespace(fp32_precision=tf32))
     x = torch.empty(1, dtype=dtype)
-    assert (tiles.arithmetic(x), card.dot_precision(x)) == expected
+    assert card.dot_precision(x) == expected

@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from ..ops.backends import is_fused, precision, preferred_backend
+from ..ops.backends import fuses_on, precision
 from .branch import Branch, is_as_built, is_intercepted, is_watched
 from .operands import READY, Ready, gather
 
@@ -37,7 +37,7 @@ def prepared(forward: _Forward) -> _Forward:
 
 
 def _ready(module: nn.Module, x: object) -> Ready | None:
-    if type(x) is not Tensor or not is_fused() or preferred_backend(x) != "triton" or READY.get() or is_watched():
+    if type(x) is not Tensor or not fuses_on("triton", x) or READY.get() or is_watched():
         return None
     halves: list[Half] = []
     is_traced = torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()

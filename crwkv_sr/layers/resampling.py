@@ -6,7 +6,7 @@ from torch.nn import functional as F
 from torch.overrides import wrap_torch_function
 
 from ..ops import fused
-from ..ops.backends import precision, preferred_backend
+from ..ops.backends import fuses_on, precision
 from .branch import is_intercepted, is_watched
 
 
@@ -17,7 +17,7 @@ class Conv(nn.Conv2d):
         super().__init__(inputs, outputs, size, padding=size // 2, bias=bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        if preferred_backend(x) == "numba" and self._is_standard() and not is_watched():
+        if fuses_on("numba", x) and self._is_standard() and not is_watched():
             bias = self.weight.new_zeros(len(self.weight)) if self.bias is None else self.bias
             if (y := fused.conv.fused(x, self.weight, bias, precision(x))) is not None:
                 return y

@@ -10,7 +10,7 @@ from torch.overrides import wrap_torch_function
 
 from ..kernels.one_hot import spelled
 from ..ops import fused
-from ..ops.backends import preferred_backend
+from ..ops.backends import fuses_on
 from .branch import is_watched
 
 Band = tuple[int, int, int, int]  # channels start..stop read the pixel at (y + dy, x + dx): (start, stop, dy, dx)
@@ -134,7 +134,7 @@ class OmniShift(nn.Module):
     def kernel(self) -> Tensor:
         """All terms as one depthwise kernel [C, K, K]. Never cached: EMA changes weights behind a module's back."""
         if terms := self.terms():
-            if preferred_backend(self.weights) != "triton":
+            if not fuses_on("triton", self.weights):
                 if (kernel := fused.fold.fused(*terms)) is not None:
                     return kernel
             elif (kernels := fused.fold_many.fused(*[term[None] for term in terms])) is not None:

@@ -95,6 +95,11 @@ def preferred_backend(x: Tensor) -> str:
     return require_backend(_switches.backend, x)
 
 
+def fuses_on(backend: str, x: Tensor) -> bool:
+    """Whether fused operators would try this backend for x."""
+    return is_fused() and preferred_backend(x) == backend
+
+
 def require_backend(backend: str, x: Tensor) -> str:
     _check_name(backend)
     if backend not in (usable := available_backends(x.device, x.dtype)):

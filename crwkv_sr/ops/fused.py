@@ -14,8 +14,8 @@ from torch import Tensor
 from .operator import Operator
 
 EPSILON = 1e-5  # of every norm in the kernels
-_HALF = "x:BHWC gain:C bias:C"
-_CRM = f"{_HALF} scale:C kernel:CKK mu:3C weights:3CC w:C u:C w_o:CC"
+_HALF_BLOCK = "x:BHWC gain:C bias:C"
+_CRM = f"{_HALF_BLOCK} scale:C kernel:CKK mu:3C weights:3CC w:C u:C w_o:CC"
 _SHIFTED = "str one_hot, ScalarType dtype"
 _SCAN = "kernel{0}:CKK mu{0}:5C modulation{0}:3C u{0}:GN"
 
@@ -56,10 +56,10 @@ crm_tokens = Operator(
     "crm_tokens", _CRM, f"{_SHIFTED}, SymInt left, SymInt right", shape=_row_tokens, differentiable=False
 )
 crm_finish = Operator("crm_finish", f"{_CRM} scanned:BHC", _SHIFTED, differentiable=False)
-fmix = Operator("fmix", f"{_HALF} scale:C weight:EE out_gain:C out_bias:C", "ScalarType dtype")
+fmix = Operator("fmix", f"{_HALF_BLOCK} scale:C weight:EE out_gain:C out_bias:C", "ScalarType dtype")
 vrsm = Operator(
     "vrsm",
-    f"{_HALF} weights:5CC vectors:8C {_SCAN.format(1)} {_SCAN.format(2)}",
+    f"{_HALF_BLOCK} weights:5CC vectors:8C {_SCAN.format(1)} {_SCAN.format(2)}",
     "bool bidirectional, ScalarType dtype",
 )
-channel_mix = Operator("channel_mix", f"{_HALF} scale:C kernel:CKK mu:2C w_k:DC w_v:CD w_r:CC", _SHIFTED)
+channel_mix = Operator("channel_mix", f"{_HALF_BLOCK} scale:C kernel:CKK mu:2C w_k:DC w_v:CD w_r:CC", _SHIFTED)

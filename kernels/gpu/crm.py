@@ -43,9 +43,9 @@ def projections(inputs: Sequence[Tensor], which: slice, one_hot: str, dtype: tor
 def forward(inputs: Sequence[Tensor], keep: bool, one_hot: str, dtype: torch.dtype) -> list[Tensor]:
     x, _, _, scale, *_, w, u, w_o = inputs
     n, s, projected = projections(inputs, slice(3), one_hot, dtype)
-    k, v, _ = projected.flatten(2, 3)
+    k, v, r = projected.flatten(2, 3)
     scanned, carries = bi_wkv.weighted_means((w, u, k, v), 1 / k.shape[1])
-    y = gated_output.forward(x, scale, projected[2], scanned, w_o.to(dtype))
+    y = gated_output.forward(x, scale, r, scanned, w_o.to(dtype))
     return [y, n, s, projected, scanned, carries] if keep else [y]
 
 
@@ -61,9 +61,9 @@ def backward(
 ) -> list[Tensor]:  # fmt: skip
     (x, gain, _, scale, kernel, mu, matrices, w, u, w_o), (n, s, projected, scanned, carries) = inputs, kept
     (B, T, C), matrices, w_o = scanned.shape, matrices.to(dtype), w_o.to(dtype)
-    (k, v, _), g = projected.flatten(2, 3), n.new_empty((B, T, 3, C))
+    (k, v, r), g = projected.flatten(2, 3), n.new_empty((B, T, 3, C))
     gk, gv, gr = g.unbind(2)
-    g_scanned, of_output = gated_output.backward(scale, projected[2], scanned, w_o, gy, gr)
+    g_scanned, of_output = gated_output.backward(scale, r, scanned, w_o, gy, gr)
     of_scan = bi_wkv.backward_into(gk, gv, 3, (w, u, k, v), 1 / T, carries, g_scanned)
     gn, gs, moments = project.backward(Source(n, s, mu), matrices, g)
     gx, of_norm = norm.backward(x, gain, [gn], gy, [(kernel, gs)], one_hot)

@@ -42,6 +42,8 @@ def shared_memory(x: Tensor) -> int:
 
 def widens_products(x: Tensor) -> bool:
     """Whether torch can multiply matrices like x into a float32 result."""
+    if x.dtype == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation:
+        return False
     return x.dtype != torch.float32 and not x.is_cpu and has_matrix_units(x)
 
 

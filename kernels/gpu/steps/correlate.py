@@ -16,8 +16,8 @@ from ..runtime.tiles import blocks
 from .tile import new_parts
 
 _SIZES = ["lanes", "H", "W", "band", "sense"]
-_WIDE = 2 if INTERPRETED else 8  # the interpreter's time goes by instructions
-_TILES = [{"WIDE": _WIDE, "BLOCK": LANES, "num_warps": 4}]
+# The interpreter's time goes by instructions, so it takes fewer columns.
+_TILE = {"WIDE": 2 if INTERPRETED else 8, "BLOCK": LANES, "num_warps": 4}
 _BAND = 16  # rows, on a small map
 
 
@@ -120,25 +120,33 @@ def _taps(
         tl.store(PARTS + lane.number + tap * tl.cast(lanes, tl.int64), sums[tap], lane.number < lanes)
 
 
-def _sizes(x: Tensor) -> tuple[int, int, int, int]:
-    """Lanes, H, W and the band. A longer band rereads fewer rows, and a shorter one gives a small map more lanes."""
+class _Plan(NamedTuple):
+    lanes: int
+    H: int
+    W: int
+    band: int
+
+
+def _plan(x: Tensor) -> _Plan:
+    """A longer band rereads fewer rows, and a shorter one gives a small map more lanes."""
     (B, H, W, C), size = x.shape, x.numel()
-    bands = blocks(H, _BAND * (4 if size > 2**24 else 2 if size > 2**23 else 1))
-    band = blocks(H, bands)
-    return B * blocks(H, band) * blocks(W, _WIDE) * C, H, W, band
+    band = blocks(H, blocks(H, _BAND * (4 if size > 2**24 else 2 if size > 2**23 else 1)))
+    return _Plan(B * blocks(H, band) * blocks(W, _TILE["WIDE"]) * C, H, W, band)
+
+
+def _launch(kernel: triton.JITFunction, x: Tensor, plan: _Plan, K: int, *arguments: object) -> None:
+    launch(kernel, x, [_TILE], lambda tile: blocks(plan.lanes, tile["BLOCK"]), x, *arguments, *plan, C=x.shape[3], K=K)
 
 
 def forward(x: Tensor, kernel: Tensor, *, turned: bool = False) -> Tensor:
     """x: [B, H, W, C]; kernel: [C, K, K], best with its channels adjacent in memory. Turned, it gives x's gradient."""
-    sizes, y, (C, K, _) = _sizes(x), torch.empty_like(x), kernel.shape
-    arguments = x, kernel.permute(1, 2, 0).contiguous(), y, -1 if turned else 1, *sizes
-    launch(_correlate, x, _TILES, lambda tile: blocks(sizes[0], tile["BLOCK"]), *arguments, C=C, K=K)
+    y, taps = torch.empty_like(x), kernel.permute(1, 2, 0).contiguous()
+    _launch(_correlate, x, _plan(x), kernel.shape[-1], taps, y, -1 if turned else 1)
     return y
 
 
 def kernel_parts(x: Tensor, gy: Tensor, K: int) -> Tensor:
     """Of the kernel's gradient, [K·K, parts, C]."""
-    sizes, C = _sizes(x), x.shape[3]
-    parts = new_parts(x, K * K, sizes[0] // C, C)
-    launch(_taps, x, _TILES, lambda tile: blocks(sizes[0], tile["BLOCK"]), x, gy, parts, *sizes, C=C, K=K)
+    plan, C = _plan(x), x.shape[3]
+    _launch(_taps, x, plan, K, gy, parts := new_parts(x, K * K, plan.lanes // C, C))
     return parts

@@ -81,7 +81,7 @@ def forward(residual: Tensor, scale: Tensor, r: Tensor, v: Tensor, weight: Tenso
         over_pieces(_gated_output, r, configs, residual, scale, r, v, weight, y)
         return y
     over_pieces(_gate, r, None, r, v, gated := torch.empty_like(r))
-    return torch.addcmul(residual, scale, products.times(gated.flatten(0, 2), weight.T).view(y.shape), out=y)
+    return torch.addcmul(residual, scale, products.times(gated.flatten(0, -2), weight.T).view(y.shape), out=y)
 
 
 def backward(scale: Tensor, r: Tensor, v: Tensor, weight: Tensor, gy: Tensor, gr: Tensor) -> tuple[Tensor, Tensor]:
@@ -94,5 +94,5 @@ def backward(scale: Tensor, r: Tensor, v: Tensor, weight: Tensor, gy: Tensor, gr
         over_pieces(_gated_output_backward, r, configs, *arguments, PITCH=gr.stride(1))
     else:
         rounded, scaled = gy.to(v.dtype), torch.mul(weight, scale[:, None], out=torch.empty_like(weight))
-        over_pieces(_gate_backward, r, None, products.times(rounded.flatten(0, 2), scaled), *maps, PITCH=gr.stride(1))
+        over_pieces(_gate_backward, r, None, products.times(rounded.flatten(0, -2), scaled), *maps, PITCH=gr.stride(1))
     return gv, products.moments(rounded, gated)

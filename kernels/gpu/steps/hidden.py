@@ -164,7 +164,7 @@ def backward(scale: Tensor, source: Source, weights: Weights, r: Tensor, v: Tens
         xk, gv = pair = n.new_empty((2, T, C))
         over_pieces(_add_gated_backward, n, None, *arguments, xk, gv, D=D)
         hidden = _activated(times(xk, weights.key.T), times(gv, weights.value), gkr)
-        times(gkr[:, :D], weights.key, pair[0])  # those two are spent, and make room for the blends' gradients
-        times(gkr[:, D:], weights.receptance, pair[1])
+        times(gkr[:, :D], weights.key, out=xk)  # the pair is spent, and makes room for the blends' gradients
+        times(gkr[:, D:], weights.receptance, out=gv)
         project.blends_backward(source, pair, results)
     return results.gn, results.gs, products.moments(gkr, results.factors), products.moments(gated, hidden)
