@@ -1,4 +1,4 @@
-"""What decoding and encoding add to the networks' time on a video, and whether memory grows with its length.
+"""What decoding and encoding add to the networks' time on a video or an animation, and whether memory grows with its length.
 
 The video is a pan across a photo, with fresh noise in each frame.
 """
@@ -24,9 +24,14 @@ CODINGS = {  # the suffix, the codec, the pixels and the rotation
     "hevc10": ("mov", "libx265", "yuv420p10le", 0),
     "vp9": ("webm", "libvpx-vp9", "yuv420p", 0),
 }
+OTHERS = ("gif", "png", "webp", "tif")
 
 
 def film(folder: Path, coding: str, frames: int, height: int) -> Path:
+    if coding in OTHERS:
+        first, *rest = (frame.to_image() for frame in av.open(film(folder, "h264", frames, height)).decode())
+        first.save(path := folder / f"{coding}-{frames}.{coding}", save_all=True, append_images=rest, method=0)
+        return path
     (suffix, codec, layout, turn), width = CODINGS[coding], height * 16 // 9 // 2 * 2
     scene, noise = cv2.resize(skimage.data.coffee(), (2 * width, height)), np.random.default_rng(0)
     options = {"crf": "23", "preset": "ultrafast", "deadline": "realtime", "x265-params": "log-level=none"}
@@ -53,7 +58,7 @@ def seconds_of_the_networks(networks: list, source: Path) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+")
-    parser.add_argument("--codings", nargs="+", choices=CODINGS, default=["h264"])
+    parser.add_argument("--codings", nargs="+", choices=[*CODINGS, *OTHERS], default=["h264"])
     parser.add_argument("--frames", nargs="+", type=int, default=[24])
     parser.add_argument("--height", type=int, default=360)
     args = parser.parse_args()

@@ -25,7 +25,7 @@ def film(path, codec="libx264", layout="yuv420p", sound="aac", times=TIMES, turn
     with av.open(path, "w") as movie:
         movie.metadata["title"] = "Zoë's day"
         tick = Fraction(1, 25 if path.suffix in (".avi", ".mpg") else 1000)
-        options = {"x265-params": "log-level=none", "crf": "10"}
+        options = {"crf": "10"} if codec in ("libx264", "vp9") else {}
         picture = movie.add_stream(codec, 25, options, width=40, height=24, pix_fmt=layout, time_base=tick, **tags)
         picture.set_display_rotation(turn)
         voice = movie.add_stream(sound, 48000, layout="mono")
@@ -85,8 +85,8 @@ def test_sound_subtitles_times_and_tags_are_kept(restore, tmp_path, capsys, name
     with av.open(result) as movie, av.open(source) as before:
         assert (movie.metadata["title"], movie.streams.audio[0].language) == ("Zoë's day", before.streams[1].language)
         assert movie.duration == pytest.approx(before.duration, abs=25_000)
-    printed = capsys.readouterr().err
-    assert "frame 8/8" in printed and "not carried" not in printed
+    printed = capsys.readouterr()
+    assert "frame 8/8" in printed.err and "not carried" not in printed.err and printed.out.startswith("1 restored")
     assert crwkv_sr.restore_file(tmp_path / "net.pth", source, result, progress=pytest.fail) == []  # it is done
     with av.open(restore(source, "--strip-metadata")) as movie:
         assert "title" not in movie.metadata
@@ -123,13 +123,31 @@ def test_an_odd_size_encodes_and_what_is_left_out_is_named(tmp_path):
     assert [(frame.width, frame.height) for frame in watched(tmp_path / "b.mp4")] == [(26, 16)] * 8
 
 
+def test_sound_that_the_container_cannot_hold_is_coded_afresh(tmp_path):
+    source = film(tmp_path / "a.mov", sound="pcm_s16le")
+    assert crwkv_sr.restore_file(resizer(), source, tmp_path / "b.webm") == ["the coding of its sound (pcm_s16le)"]
+    with av.open(tmp_path / "b.webm") as movie:
+        sound = np.concatenate([frame.to_ndarray()[0] for frame in movie.decode(audio=0)])
+    assert np.abs(sound[:28800] - np.sin(np.arange(28800) / 9)).mean() < 0.05
+
+
+def test_a_stated_crop_is_applied(tmp_path):
+    data = film(tmp_path / "a.mkv", "ffv1", "bgr0").read_bytes()
+    start = data.index(b"\xb0\x81\x28\xba\x81\x18") + 6  # after the size, where the display's unit gives way
+    cropped = data[:start] + b"\x54\xcc\x81\x08" + data[start + 4 :]
+    frame = watched(io.BytesIO(crwkv_sr.restore(resizer(), cropped)))[0]
+    assert np.array_equal(frame.to_ndarray(format="rgb24"), SCENE[:, 8:])
+
+
 @pytest.mark.parametrize(
     ("name", "codec"), [("a.avi", "mjpeg"), ("a.avi", "libx264"), ("a.mts", "libx264"), ("a.mpg", "mpeg2video")]
 )
 def test_an_old_container_becomes_matroska(restore, tmp_path, name, codec):
     layout = "yuvj422p" if codec == "mjpeg" else "yuv420p"
     source = film(tmp_path / name, codec, layout, "mp2", range(0, 320, 40))
-    result = restore(source, "--format", "jpg")  # which is for the pictures
+    (old := tmp_path / "old" / name).parent.mkdir()
+    old.write_bytes(source.read_bytes().replace("Zoë".encode(), "Zoëy".encode("latin-1")))
+    result = restore(old, "--format", "jpg")  # which is for the pictures
     assert result.name == "a.mkv" and error(result, source) < 1.5 and packets(result, "audio")
     assert watched(result)[0].time < 0.1
     assert np.diff([frame.time for frame in watched(result)]) == pytest.approx([0.04] * 7)

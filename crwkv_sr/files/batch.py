@@ -132,7 +132,8 @@ class _Batch:
         try:
             first, show = tasks[0], self._progress(tasks)
             if first.header.frames:  # it is written as it is restored
-                return self._writes.append((first.job, self._pool.submit(self._name, first, first.stream(show)), 0))
+                naming = self._pool.submit(self._name, first, first.stream(show))
+                return self._writes.append((first.job, naming, first.input_bytes))
             results = pipeline.run_together(
                 first.steps, [task.pixels for task in tasks], show, judgement=first.judgement
             )

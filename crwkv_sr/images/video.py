@@ -19,6 +19,7 @@ from crwkv_sr.images.folders import Source, mapped, opened
 from crwkv_sr.images.picture import Extra, Frame, Header, Metadata, Picture
 
 _DEMUXERS = {"format_whitelist": "mov,matroska,avi,asf,mpeg,mpegts"}  # a playlist could name other files and hosts
+_OLD_TEXT: Any = {"metadata_errors": "replace"} if av.__version__ < "19" else {}  # from then on it is not refused
 _EXACT = Flag.BICUBIC | Flag.ACCURATE_RND | Flag.FULL_CHR_H_INT | Flag.FULL_CHR_H_INP  # the default is a level too dark
 _RGB, _BT709, _UNSPECIFIED, _BT601, _LIMITED, _FULL = 0, 1, 2, 6, 1, 2
 # EXIF's orientations, by the signs of the corner of a display matrix.
@@ -30,14 +31,13 @@ _OPTIONS = {
     "libx264": {"preset": "superfast"},
     "libx265": {"preset": "ultrafast", "x265-params": "log-level=none"},
     "libvpx-vp9": {"deadline": "realtime", "cpu-used": "8", "row-mt": "1"},
-    "ffv1": {"level": "3"},
 }
 
 
 @contextmanager
 def _open(source: Source) -> Iterator[tuple[Any, Any]]:
     try:
-        with opened(source) as file, av.open(file, "r", options=_DEMUXERS, metadata_errors="replace") as movie:
+        with opened(source) as file, av.open(file, "r", container_options=_DEMUXERS, **_OLD_TEXT) as movie:
             if not (stream := movie.streams.best("video")) or stream.codec_context is None:
                 raise InputError("has no picture that can be decoded")
             yield movie, stream
@@ -47,7 +47,7 @@ def _open(source: Source) -> Iterator[tuple[Any, Any]]:
 
 def _decoded(source: Source, interlaced: bool) -> Iterator[Any]:
     with _open(source) as (movie, stream):
-        stream.thread_type, graph = "AUTO", av.filter.Graph()
+        stream.codec_context.thread_type, graph = "AUTO", av.filter.Graph()
         if interlaced:
             graph.link_nodes(graph.add_buffer(stream), graph.add("bwdif", "send_frame"), graph.add("buffersink"))
         end = 0
@@ -80,10 +80,7 @@ def read(source: Source) -> Picture:
             raise OSError("its end is missing")
         has_alpha = "ALPHA_MODE" in map(str.upper, stream.metadata)
     first = next(_decoded(source, False))
-    if re.search(rb"(?s)\xb0[\x81\x82]..?\xba.{2,48}\x54[\xaa\xbb\xcc\xdd](\x81[^\0]|\x82)", head) and not index:
-        raise InputError("Matroska's cropping is not supported; apply it first, for example with FFmpeg")
-    clap = re.search(rb"(?s)\0\0\0\x28clap(.{32})", index)
-    shown = boxes.aperture(clap[1], first.height, first.width) if clap else np.s_[: first.height, : first.width]
+    shown = _shown(index or data[: 2**14], first.height, first.width)
     sides = {key.name: bytes(side) for key, side in first.side_data.items()}
     matrix = np.frombuffer(sides["DISPLAYMATRIX"], np.int32)[[0, 1, 3, 4]] if "DISPLAYMATRIX" in sides else (1, 0, 0, 1)
     if (turn := _TURNS.get(tuple(np.sign(matrix)))) is None:
@@ -106,8 +103,18 @@ def read(source: Source) -> Picture:
             rgb = converter.reformat(frame, first.width, first.height, layout, interpolation=_EXACT)
             yield rgb.to_ndarray()[shown], replace(meta, time=time, orientation=1)  # turning would cost time
 
-    shape = shown[0].stop - (shown[0].start or 0), shown[1].stop - (shown[1].start or 0), 3
+    shape = shown[0].stop - shown[0].start, shown[1].stop - shown[1].start, 3
     return Picture.of(str(kind), shape, 16 if depth > 8 else 8, meta, frames, frames=count)
+
+
+def _shown(header: bytes, height: int, width: int) -> tuple[slice, slice]:
+    """The rows and columns that an MP4 or Matroska header says to show. PyAV does not tell."""
+    if clap := re.search(rb"(?s)\0\0\0\x28clap(.{32})", header):
+        return boxes.aperture(clap[1], height, width)
+    track = re.search(rb"(?s)^\x1aE.*?\xb0(?:\x81.|\x82..)\xba[\x81\x82].{64}", header)
+    found = dict(re.findall(rb"(?s)\x54([\xaa\xbb\xcc\xdd])(\x81.|\x82..)", track[0][-64:] if track else b""))
+    bottom, top, left, right = (int.from_bytes(found.get(key, b"")[1:]) for key in (b"\xaa", b"\xbb", b"\xcc", b"\xdd"))
+    return slice(top, height - bottom), slice(left, width - right)
 
 
 def _stated_size(head: bytes) -> int:
@@ -122,27 +129,31 @@ def _add_picture(result: Any, stream: Any, first: Any, bits: int, kind: str, qua
     name = "libvpx-vp9" if kind == "WEBM" else "libx265" if bits > 8 else "libx264"
     chroma = "420" if first.format.chroma_height(4) < 4 else "422" if first.format.chroma_width(4) < 4 else "444"
     layout = f"yuv{chroma}p" + "10le" * (bits > 8)
-    if (stream.codec_context.name, kind) == ("ffv1", "MKV"):  # an archive's master stays lossless
-        name, layout = "ffv1", first.format.name
     options = _OPTIONS[name] | {"crf": str(round((100 - quality) / 2) + 3)}
+    if (stream.codec_context.name, kind) == ("ffv1", "MKV"):  # an archive's master stays lossless
+        name, layout, options = "ffv1", first.format.name, {"level": "3"}
     picture = result.add_stream(name, stream.guessed_rate, options, time_base=stream.time_base, pix_fmt=layout)
-    picture.thread_type, picture.sample_aspect_ratio = "AUTO", stream.sample_aspect_ratio or Fraction(1)
+    coder = picture.codec_context
+    coder.thread_type, coder.sample_aspect_ratio = "AUTO", stream.sample_aspect_ratio or Fraction(1)
     is_rgb = av.VideoFormat(layout).is_rgb
-    picture.colorspace, picture.color_range = (_RGB, _FULL) if is_rgb else (first.colorspace, first.color_range)
-    picture.color_primaries, picture.color_trc = first.color_primaries, first.color_trc
+    coder.colorspace, coder.color_range = (_RGB, _FULL) if is_rgb else (first.colorspace, first.color_range)
+    coder.color_primaries, coder.color_trc = first.color_primaries, first.color_trc
     if turn := first.side_data.get("DISPLAYMATRIX"):
         picture.set_display_matrix(np.frombuffer(turn, np.int32) * [1, 1, 1, 1, 1, 1, 0, 0, 1])  # without its offset
     if name == "libx265" and kind != "MKV":
-        picture.codec_tag = "hvc1"  # the one that Apple's players take
+        coder.codec_tag = "hvc1"  # the one that Apple's players take
     return picture
 
 
 def _add_others(result: Any, movie: Any, copies: dict[int, Any], tagged: bool) -> None:
-    """Add to `copies` the streams for which `result` has a place. Unless `tagged`, only languages are told."""
+    """Add to `copies` the sound, and the streams for which `result` has a place. Tags may be only the language."""
     for other in movie.streams:
         with suppress(ValueError):
             if other.type in ("audio", "subtitle", "attachment"):
                 copies[other.index] = result.add_stream_from_template(other)
+        if other.type == "audio" and other.index not in copies:
+            coder = {"webm": "libopus", "matroska": "flac"}.get(result.format.name, "aac")
+            copies[other.index] = result.add_stream(coder, 48000, layout=f"{other.codec_context.channels}c")
         if copy := copies.get(other.index):
             wanted = "(?!BPS|NUMBER_OF|_STATISTICS)" if tagged else "language|filename|mimetype"
             copy.metadata.update({key: text for key, text in other.metadata.items() if re.match(wanted, key)})
@@ -150,7 +161,7 @@ def _add_others(result: Any, movie: Any, copies: dict[int, Any], tagged: bool) -
     if tagged:
         result.metadata.update(movie.metadata)
         result.set_chapters(movie.chapters())
-        if any("." in key for key in movie.metadata):  # a phone's own, with the place and the time
+        if result.format.name in ("mp4", "mov") and any("." in key for key in movie.metadata):  # a phone's own tags
             result.container_options["movflags"] = "use_metadata_tags"
 
 
@@ -161,13 +172,20 @@ def write_frames(file: BinaryIO, frames: Iterator[Frame], kind: str, header: Hea
     with _open(source) as (movie, stream), av.open(file, "w", muxer, container_options=options) as result:
         picture, tick = _add_picture(result, stream, first, meta.bits, kind, quality), stream.time_base
         _add_others(result, movie, copies := {stream.index: picture}, bool(meta.contents("video tags")))
-        must_be_even = picture.name.startswith("libx") and "444" not in picture.pix_fmt
+        coder = picture.codec_context
+        must_be_even = coder.name.startswith("libx") and "444" not in coder.pix_fmt
         spare = [(0, side % 2 * must_be_even) for side in pixels.shape[:2]]
-        picture.height, picture.width = pixels.shape[0] + spare[0][1], pixels.shape[1] + spare[1][1]
+        coder.height, coder.width = pixels.shape[0] + spare[0][1], pixels.shape[1] + spare[1][1]
         lost = ["the odd size (an edge is repeated)"] * bool(np.any(spare))
-        lost += ["bits beyond 10"] * (meta.bits > 10 and picture.name != "ffv1")
-        lost += ["the pixels' aspect ratio"] * (stream.sample_aspect_ratio not in (None, 1) and kind == "WEBM")
-        lost += [f"its {other.type} stream {other.index}" for other in movie.streams if other.index not in copies]
+        lost += ["bits beyond 10"] * (meta.bits > 10 and coder.name != "ffv1")
+        lost += ["the pixels' aspect ratio"] * (coder.sample_aspect_ratio != 1 and kind == "WEBM")
+        chapters = [one for one in movie.streams.data if one.name == "bin_data" and movie.chapters()]
+        left = [one for one in movie.streams if one.index not in copies and one not in chapters]
+        lost += [f"its {one.type} stream {one.index}" for one in left]
+        recoded = {
+            one: 0 for one in movie.streams.audio if copies[one.index].codec_context.is_encoder
+        }  # samples so far
+        lost += [f"the coding of its sound ({one.codec_context.name})" for one in recoded]
         packets, converter, durations = movie.demux(), VideoReformatter(), dict[int, int]()
 
         def encode(frame: Any) -> None:
@@ -176,15 +194,25 @@ def write_frames(file: BinaryIO, frames: Iterator[Frame], kind: str, header: Hea
                 result.mux(packet)
             # The other streams keep in step, so that the muxer need hold nothing back.
             for packet in takewhile(lambda packet: frame is None or packet.stream is not stream, packets):
-                if packet.size and packet.stream is not stream and packet.stream.index in copies:
-                    packet.stream = copies[packet.stream.index]
+                copy = copies.get(packet.stream.index, picture)
+                if packet.stream in recoded:
+                    for sound in packet.decode():  # some have no time, or overlap
+                        sound.pts = max(round((sound.time or 0) * sound.sample_rate), recoded[packet.stream])
+                        sound.time_base, recoded[packet.stream] = (
+                            Fraction(1, sound.sample_rate),
+                            sound.pts + sound.samples,
+                        )
+                        result.mux(copy.encode(sound))
+                    result.mux([] if packet.size else copy.encode(None))  # an empty packet ends a stream
+                elif packet.size and copy is not picture:
+                    packet.stream = copy
                     result.mux(packet)
 
         for pixels, meta in chain([start], frames):
             padded = np.pad(pixels, [*spare, (0, 0)], "edge") if np.any(spare) else pixels
             rgb = av.VideoFrame.from_numpy_buffer(padded, "rgb48le" if meta.bits > 8 else "rgb24")
-            rgb.colorspace, span = picture.colorspace, picture.color_range
-            frame = converter.reformat(rgb, format=picture.pix_fmt, dst_color_range=span, interpolation=_EXACT)
+            rgb.colorspace, span = coder.colorspace, coder.color_range
+            frame = converter.reformat(rgb, format=coder.pix_fmt, dst_color_range=span, interpolation=_EXACT)
             frame.pts, frame.time_base = (pts := round(meta.time[0] / tick)), tick
             durations[pts] = round(meta.time[1] / tick) - pts
             encode(frame)
