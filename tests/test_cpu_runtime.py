@@ -18,7 +18,7 @@ from crwkv_sr.kernels.cpu import bi_wkv
 from crwkv_sr.kernels.cpu.runtime import compiling, launch, memory
 from crwkv_sr.kernels.cpu.runtime.access import given
 from crwkv_sr.kernels.cpu.runtime.launch import Task
-from crwkv_sr.kernels.cpu.runtime.parameters import Scratch
+from crwkv_sr.kernels.cpu.runtime.parameters import OptionalFloats, OptionalScratch, Scratch
 from crwkv_sr.kernels.cpu.runtime.simd import Floats
 from crwkv_sr.kernels.cpu.steps import bi_wkv_chunks
 
@@ -79,12 +79,12 @@ def test_every_task_runs_once_whatever_the_shares(set_threads, monkeypatch, open
 
 class _Rooms(NamedTuple):
     first: "Scratch"
-    unused: "Scratch | None"
+    unused: "OptionalScratch"
     second: "Scratch"
 
 
 @launch.Kernel
-def _use_rooms(task: "Task", rooms: "_Rooms", extra: "Floats | None", out: "Floats") -> None:
+def _use_rooms(task: "Task", rooms: "_Rooms", extra: "OptionalFloats", out: "Floats") -> None:
     for i in range(17):
         rooms.first[i], rooms.second[i] = 1, 10
     out[task.number] = rooms.first[16] + rooms.second[0] + 100 * given(rooms.unused) + (extra[0] if given(extra) else 0)

@@ -4,15 +4,8 @@
 `commands`. `ratios`, `report` and `plot` present them.
 """
 
-CPU_GROUPS = (
-    "bi_wkv",
-    "wkv6",
-    "inference",
-    "bundled",
-    "restore",
-    "recipes",
-    "start",
-)  # by default; the others take minutes
+# By default; the others take minutes.
+CPU_GROUPS = ("bi_wkv", "wkv6", "inference", "bundled", "restore", "recipes", "start")
 GPU_GROUPS = (*CPU_GROUPS, "training", "scaling", "large")
 GROUPS = (*GPU_GROUPS, "onnx", "paper")  # which need an extra, and a paper's data sets
 PEER_SLOTS = ("bi_wkv", "wkv6", "denoise", "sr")

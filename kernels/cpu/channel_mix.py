@@ -10,7 +10,7 @@ from torch import Tensor
 from .runtime.access import given, load, load_rows, store, store_first, store_rows
 from .runtime.launch import Kernel, Task
 from .runtime.memory import empty_like
-from .runtime.parameters import Constant, Scratch, ScratchOperands
+from .runtime.parameters import Constant, OptionalFloats, Scratch, ScratchOperands
 from .runtime.simd import LANES, Floats, Operands, full, maximum, sum_rows
 from .steps import shift_backward
 from .steps.matrices import SQUARED_RELU, STORE, beside, fetch, in_half, linear, linear_backward, nothing, transposed
@@ -51,7 +51,7 @@ class _Kept(NamedTuple):
 
 @Kernel
 def _forward(
-    task: Task, window: Window, mixes: Mixes, weights: _Weights, y: Floats, kept_v: Floats | None, B: int, D: int,
+    task: Task, window: Window, mixes: Mixes, weights: _Weights, y: Floats, kept_v: OptionalFloats, B: int, D: int,
     half: Constant, r: Scratch, values: Scratch, hidden: ScratchOperands,
 ) -> None:  # fmt: skip
     x, T, C = window.normed.x, window.lines * window.length, window.C

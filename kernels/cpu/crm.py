@@ -12,7 +12,7 @@ from . import bi_wkv
 from .runtime.access import given, load, prefetch, store, store_rows
 from .runtime.launch import Kernel, Task
 from .runtime.memory import empty, empty_like
-from .runtime.parameters import Constant, Scratch, ScratchOperands
+from .runtime.parameters import Constant, OptionalFloats, Scratch, ScratchOperands
 from .runtime.simd import LANES, Doubles, Floats, Operands
 from .steps import gated_output, project, shift_backward
 from .steps.bi_wkv_chunks import TOKENS, Chunks, chain, plan, replay_chunk, summarise_chunk
@@ -71,7 +71,7 @@ def _project(task: Task, window: Window, mixes: Mixes, weights: Operands, scan: 
 
 @Kernel
 def _finish(
-    task: Task, x: Floats, scale: Floats, weight: Operands, scan: _Scan, y: Floats, scanned: Floats | None,
+    task: Task, x: Floats, scale: Floats, weight: Operands, scan: _Scan, y: Floats, scanned: OptionalFloats,
     half: Constant, out: Scratch, gated: ScratchOperands,
 ) -> None:  # fmt: skip
     T, C = scan.chunks.T, scan.chunks.C

@@ -10,7 +10,7 @@
 | `ScratchOperands` | a number of floats  | the same, in the type of `Operands`                              |
 | a `NamedTuple`    | one                 | a record of any of these but `Constant`                          |
 
-A pointer that is annotated `... | None` may be left out, which the kernel learns from `access.given`.
+A pointer whose annotation starts with `Optional` may be None, which the kernel learns from `access.given`.
 """
 
 import inspect
@@ -27,6 +27,9 @@ from .simd import LANES, PointerType
 Constant: TypeAlias = int
 Scratch: TypeAlias = Any
 ScratchOperands: TypeAlias = Any
+OptionalFloats: TypeAlias = Any
+OptionalOperands: TypeAlias = Any
+OptionalScratch: TypeAlias = Any
 
 _INTEGERS, _SCRATCH = ("int", "bool", "Constant"), ("Scratch", "ScratchOperands")
 _DTYPES = {"Floats": torch.float32, "Operands": torch.float32, "Doubles": torch.float64}
@@ -42,7 +45,7 @@ class _Parameter(NamedTuple):
 
 def _parsed(name: str, annotation: str, module: Mapping[str, Any]) -> _Parameter:
     """From text, which needs `from __future__ import annotations`: to Python, all the pointer types are `Any`."""
-    kind = annotation.removesuffix(" | None")
+    kind = annotation.removeprefix("Optional")
     if kind in (*_INTEGERS, *_SCRATCH, *_DTYPES):
         return _Parameter(name, kind, kind != annotation)
     record = module[kind]

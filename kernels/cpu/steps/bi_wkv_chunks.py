@@ -42,6 +42,12 @@ def slot(chunk: int, c: int, C: int) -> int:
     return 2 * (chunk * C + c) // LANES
 
 
+@inline
+def _chunk_at(chunks: Chunks, item: int, start: int) -> tuple[int, int]:
+    """Its number in the batch, and its length."""
+    return item * chunks.each + start // chunks.L, min(chunks.L, chunks.T - start)
+
+
 @subroutine
 def summarise_chunk(
     sums: Doubles,
@@ -54,8 +60,7 @@ def summarise_chunk(
     chunks: Chunks,
 ) -> None:
     """Of the chunk at token `start` of a sequence, to which k and v point."""
-    T, C, L, each, mild = chunks
-    chunk, count = item * each + start // L, min(L, T - start)
+    (chunk, count), C, mild = _chunk_at(chunks, item, start), chunks.C, chunks.mild
     for c in range(0, C, LANES):
         top = pack(tokens, k + c, v + c, count, C)
         summarise(sums + slot(chunk, c, C) * SUM, tokens, full(0, 1), top, load(w + c), start, count, mild)
@@ -74,8 +79,7 @@ def replay_chunk(
     start: int,
     chunks: Chunks,
 ) -> None:
-    T, C, L, each, mild = chunks
-    chunk, count = item * each + start // L, min(L, T - start)
+    (_, C, L, _, mild), (chunk, count) = chunks, _chunk_at(chunks, item, start)
     for c in range(0, C, LANES):
         top, entering = pack(tokens, k + c, v + c, count, C), sums + slot(chunk, c, C) * SUM
         replay(entering, tokens, full(0, 1), top, load(w + c), load(u + c), start, count, mild, tokens + L * SUM)

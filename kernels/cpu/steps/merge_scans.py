@@ -79,9 +79,9 @@ def _fetch(scan: Scanned, token: int, c: int, C: int) -> None:
 def _sum_up(
     scanned: Floats, gates: Floats, rows: Scanned, columns: Scanned, vectors: Floats, tile: Tile, sizes: _Sizes
 ) -> None:
-    """A tile of γ2 ⊙ o1 + γ3 ⊙ o2, and of the scaled gate. The next tile is fetched meanwhile."""
+    """A tile of γ2 ⊙ o1 + γ3 ⊙ o2, and of the scaled gate. What follows is fetched meanwhile."""
     (item, first, count), C = tile, sizes.C
-    H, W = (1, sizes.H * sizes.W) if given(columns.inputs) else (sizes.H, sizes.W)
+    H, W = (1, sizes.H * sizes.W) if given(columns.inputs) else (sizes.H, sizes.W)  # in rows, a map is as one row
     column, next_column, start = first % W, (first + _AHEAD) % W, item * H * W
     token, next_token = start + column * H + first // W, start + next_column * H + (first + _AHEAD) // W
     for t in range(count):
@@ -119,11 +119,8 @@ def _forward(
             for t in range(count):
                 i = t * C + c
                 prefetch(x + (at + i + TILE * C))
-                value = (
-                    offset
-                    + factor * standard(x + (at + i), of_x + t)
-                    + norm_weight * standard(scanned + i, of_scans + t)
-                )
+                value = offset + factor * standard(x + (at + i), of_x + t)
+                value += norm_weight * standard(scanned + i, of_scans + t)
                 store(y + (at + i), load(x + (at + i)) + value * load(gates + i))
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..runtime.access import given, load, load_first, load_rows, store_first, store_rows
 from ..runtime.launch import subroutine
-from ..runtime.parameters import Scratch, ScratchOperands
+from ..runtime.parameters import OptionalFloats, OptionalScratch, ScratchOperands
 from ..runtime.processor import ROWS
 from ..runtime.simd import LANES, Floats, full, sum_rows
 from .shift import Window, enter, shifted, unshifted
@@ -21,17 +21,17 @@ from .tile import ROOM, Tile, accumulate, fill
 
 class Mixes(NamedTuple):
     mu: Floats
-    modulation: Floats | None  # its rows start with α and β
+    modulation: OptionalFloats  # its rows start with α and β
     P: int
     tiles: ScratchOperands  # P of them, ROOM rows apart
-    slopes: Scratch | None
+    slopes: OptionalScratch
 
 
 class MixGradients(NamedTuple):
     x: Floats
     shifted: Floats
     mu: Floats
-    modulation: Floats | None = None
+    modulation: OptionalFloats = None
     adding: bool = False  # to what x's holds
 
 

@@ -10,7 +10,7 @@ from ..runtime.access import load, load_rows, prefetch, spread, store, store_row
 from ..runtime.lanes import sum_each, to_rows
 from ..runtime.launch import Kernel, Task, inline, subroutine
 from ..runtime.memory import empty_like
-from ..runtime.parameters import Scratch
+from ..runtime.parameters import OptionalFloats, Scratch
 from ..runtime.processor import ROWS
 from ..runtime.simd import LANES, Floats, Vec, full, sqrt
 from .tile import ROOM, TILE, Sums, accumulate, copy, locate, own_tiles, task_count, tile_count
@@ -24,8 +24,8 @@ class Normed(NamedTuple):
     """LN x, which is never stored. Where a step also works without the norm, its parameters may be None."""
 
     x: Floats
-    gain: Floats | None = None
-    bias: Floats | None = None
+    gain: OptionalFloats = None
+    bias: OptionalFloats = None
 
 
 @subroutine

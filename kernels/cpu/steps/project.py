@@ -10,7 +10,7 @@ from torch import Tensor
 from ..runtime.access import given
 from ..runtime.launch import Kernel, Task
 from ..runtime.memory import empty_like
-from ..runtime.parameters import Scratch
+from ..runtime.parameters import OptionalFloats, Scratch
 from ..runtime.simd import Floats
 from .matrices import fetch, linear_backward
 from .mixes import Mixes, MixGradients, mix, mix_backward, mixes_by
@@ -31,8 +31,8 @@ class _Maps(NamedTuple):
     first: Floats
     second: Floats
     third: Floats
-    fourth: Floats | None = None
-    fifth: Floats | None = None
+    fourth: OptionalFloats = None
+    fifth: OptionalFloats = None
 
 
 @Kernel

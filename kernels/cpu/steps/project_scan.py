@@ -17,7 +17,7 @@ from torch import Tensor
 from ..runtime.access import absent, floats, given, keep_loops, like, load, push, store, words
 from ..runtime.launch import Kernel, Task, inline
 from ..runtime.memory import empty_like, new_map
-from ..runtime.parameters import Constant, Scratch
+from ..runtime.parameters import Constant, OptionalFloats, OptionalOperands, Scratch
 from ..runtime.simd import LANES, Floats, Operands
 from . import wkv6_chunks
 from .matrices import STORE, fetch, linear, part_of, strided_linear
@@ -45,12 +45,12 @@ class Parameters(NamedTuple):
 class Scanned(NamedTuple):
     """A scan's maps. They list their pixels in the order of the scan, unless there are `inputs`."""
 
-    o: Operands | None  # None if the scan is still to be done
+    o: OptionalOperands  # None if the scan is still to be done
     g: Operands
     step: int  # between the pixels of o and of g, which in bfloat16 share the memory of one map
-    q: Operands | None  # None for a single run
+    q: OptionalOperands  # None for a single run
     states: Floats  # that enter the runs: [B, runs, C, N], in bfloat16 as `_pair` leaves them
-    inputs: Floats | None  # r, k, v and w, stacked
+    inputs: OptionalFloats  # r, k, v and w, stacked
 
 
 class _Scan(NamedTuple):
@@ -95,7 +95,7 @@ def _forward(
         mix(mixes, window, tile, fresh=first == start)
         ahead = fetch(g + TILE * out.step, out.step)
         strided_linear(g, out.step, mixes.tiles + GATE * size, C, weights + GATE * C * C, C, C, count, STORE, ahead)
-        for p in range(4):
+        for p in range(4):  # the last three share the fetching of the input
             ahead = part_of(next_input(window, tile), p - 1, 3, C) if p else fetch(o + TILE * out.step, out.step)
             own = (VALUE, DECAY, KEY, RECEPTANCE)[p]
             linear((v, w, k, r)[p], mixes.tiles + own * size, weights + own * C * C, C, C, count, STORE, ahead)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..runtime.access import given, load, load_rows, store, store_rows
 from ..runtime.launch import Kernel, Task, inline, subroutine
-from ..runtime.parameters import Scratch
+from ..runtime.parameters import OptionalFloats, Scratch
 from ..runtime.processor import ROWS
 from ..runtime.simd import LANES, Floats, Vec
 from .norm import STATISTICS, Normed, normalise_backward, standardise
@@ -21,9 +21,9 @@ TOGETHER = 7 if ROWS == 8 else ROWS  # taps of a row whose gradients are summed 
 class Ending(NamedTuple):
     """What turns the gradient of LN x into that of x: the norm's parts of `Sums`, and the gradient of the output."""
 
-    g_gain: Floats | None = None
-    g_bias: Floats | None = None
-    gy: Floats | None = None
+    g_gain: OptionalFloats = None
+    g_bias: OptionalFloats = None
+    gy: OptionalFloats = None
 
 
 _UNFINISHED = Ending()
@@ -53,8 +53,8 @@ def _correlate(g_taps: Floats, x: Floats, w: Window, slot: int, start: int, coun
 
 @Kernel
 def _backward(
-    task: Task, normed: Normed, window: Window, gx: Floats, g_kernel: Floats | None, ending: Ending, pitch: int, B: int,
-    g: Scratch, standard: Scratch, affine: Scratch, statistics: Scratch, g_taps: Scratch,
+    task: Task, normed: Normed, window: Window, gx: Floats, g_kernel: OptionalFloats, ending: Ending, pitch: int,
+    B: int, g: Scratch, standard: Scratch, affine: Scratch, statistics: Scratch, g_taps: Scratch,
 ) -> None:  # fmt: skip
     (x, gain, bias), T, C, K, own = normed, window.lines * window.length, window.C, window.K, task.number * pitch
     normalised, learned, last, tiles = given(gain), given(g_kernel), given(ending.gy), own_tiles(task, B, T)

@@ -84,7 +84,7 @@ def group(at: Operands, C: int, left: int) -> Vec:
 
 
 @inline
-def sigmoid(x: Vec, rough: bool = False) -> Vec:
+def sigmoid(x: Vec, rough: int = False) -> Vec:
     """`rough` is good enough beside bfloat16."""
     return 1 / (1 + exp2(x * -LOG2_E, rough))
 
