@@ -1,9 +1,13 @@
 """What only the CPU kernels do: Winograd's convolution, runs that follow the thread count, and blocks of pixels."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 from crwkv_sr.kernels.cpu import conv, enlarge
-from crwkv_sr.kernels.cpu.runtime.processor import FAST_BFLOAT16
+from crwkv_sr.kernels.cpu.runtime.processor import AVX512, FAST_BFLOAT16
 from crwkv_sr.kernels.cpu.steps import project_scan, winograd
 from networks import SMALL_OMNI, perturbed
 from torch.nn import functional as F
@@ -59,3 +63,22 @@ def test_the_longest_run_keeps_the_precision_of_short_ones(monkeypatch):
         long = block(x) - x
         monkeypatch.setattr(project_scan, "_run_length", lambda B, T, half: 1024)
         assert relative_error(long, block(x) - x) < 1e-4
+
+
+NARROW = """
+import torch
+from crwkv_sr import ops
+from crwkv_sr.archs import OmniRWKVSR
+torch.manual_seed(0)
+block, x = OmniRWKVSR(embed_dim=32, depths=[1], residual_scale=1).groups[0][0], torch.randn(1, 150, 5, 32)
+with torch.inference_mode():
+    found = block.spatial.fused(x, block.norm1, block.scale1)
+    with ops.plain():
+        torch.testing.assert_close(found, x + block.spatial(block.norm1(x)), atol=1e-4, rtol=1e-4)
+"""
+
+
+@pytest.mark.skipif(not AVX512, reason="here the other tests run on narrow vectors")
+def test_long_columns_on_a_processor_with_narrower_vectors():
+    older = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
+    subprocess.run([sys.executable, "-c", NARROW], env=os.environ | older, check=True, timeout=600)

@@ -16,7 +16,7 @@ from ..runtime.simd import LANES, Floats, Vec, full, sqrt
 from .tile import ROOM, TILE, Sums, accumulate, copy, locate, own_tiles, task_count, tile_count
 
 EPSILON = 1e-5
-INVERSE = ROOM + 8  # statistics are each pixel's mean and, from here on, 1 / its deviation
+INVERSE = ROOM + LANES  # statistics are each pixel's mean and, from here on, 1 / its deviation
 STATISTICS = 2 * INVERSE
 
 

@@ -70,7 +70,7 @@ class Results(NamedTuple):
 
 def workspace(N: int) -> Workspace:
     column = ROOM * LANES
-    return Workspace(N, halvings=column, decays=column, reading=column, writing=column, bonus=ROOM, partial=ROOM * N)
+    return Workspace(N, column, column, column, column, bonus=ROOM + LANES, partial=ROOM * N)
 
 
 @inline
