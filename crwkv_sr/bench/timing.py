@@ -92,6 +92,7 @@ def _measure_cpu(call: Callable[[], object], quick: bool) -> Figures:
     first = wall_time(call)
     peak = None if held is None else _high_water_mark() - held
     keep_all_freed_memory()
+    torch.zeros(3 * (peak or 0) // 2, dtype=torch.uint8)  # or the heap would go on growing, by fresh pages
     least_calls, least_seconds = (1, 0.0) if quick else (2 if first > SLOW_CALL_SECONDS else 3, 1.0)
     times = [first] if first > LONG_CALL_SECONDS else []
     while first <= LONG_CALL_SECONDS and (len(times) < least_calls or sum(times) < least_seconds):
