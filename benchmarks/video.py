@@ -1,21 +1,26 @@
-"""What decoding and encoding add to the networks' time on a video or an animation, and whether memory grows with its length.
+"""What decoding and encoding add to the networks' time on a file of frames, and whether memory grows with its length.
 
-The video is a pan across a photo, with fresh noise in each frame.
+The video is a pan across a photo, with fresh noise in each frame. Times are CPU time, with the networks on one thread.
 """
 
 import argparse
 import resource
 import tempfile
 import time
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 import av
 import cv2
 import numpy as np
 import skimage.data
+import torch
 
 import crwkv_sr
 from crwkv_sr.images import open_picture
+from crwkv_sr.inference.frames import restored_frames
+from crwkv_sr.inference.restoring import recipe_for
 from crwkv_sr.memory import keep_freed_memory
 
 CODINGS = {  # the suffix, the codec, the pixels and the rotation
@@ -46,12 +51,13 @@ def film(folder: Path, coding: str, frames: int, height: int) -> Path:
 
 
 def seconds_of_the_networks(networks: list, source: Path) -> float:
-    """In a run of their own, since an encoder's threads would slow them. Decoding is not timed."""
+    """On frames that are already decoded, in the same lots."""
     picture, seconds = open_picture(source, source.name), 0.0
-    for pixels, _ in picture.frames():
-        start = time.perf_counter()
-        crwkv_sr.restore(networks, pixels, value_range=(0, 2**picture.header.bits - 1))
-        seconds += time.perf_counter() - start
+    frames = picture.frames()
+    while lot := list(islice(frames, 16)):
+        start = time.process_time()
+        list(restored_frames(recipe_for(networks), replace(picture, frames=lot.__iter__)))
+        seconds += time.process_time() - start
     return seconds
 
 
@@ -59,17 +65,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+")
     parser.add_argument("--codings", nargs="+", choices=[*CODINGS, *OTHERS], default=["h264"])
-    parser.add_argument("--frames", nargs="+", type=int, default=[24])
-    parser.add_argument("--height", type=int, default=360)
+    parser.add_argument("--frames", nargs="+", type=int, default=[16])
+    parser.add_argument("--height", type=int, default=180)
     args = parser.parse_args()
     keep_freed_memory()
+    torch.set_num_threads(1)
     networks = [crwkv_sr.load(model) for model in args.models]
     with tempfile.TemporaryDirectory() as folder:
         crwkv_sr.restore(networks, film(Path(folder), "h264", 4, args.height).read_bytes())
         for source in (film(Path(folder), name, n, args.height) for name in args.codings for n in args.frames):
-            start = time.perf_counter()
+            start = time.process_time()
             crwkv_sr.restore_file(networks, source, Path(folder, "out"))
-            whole, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
+            whole, peak = time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
             alone = seconds_of_the_networks(networks, source)
             print(
                 f"{source.stem}: {whole:.2f} s, {whole / alone - 1:+.0%} on the networks' {alone:.2f} s; {peak:.0f} MB"

@@ -220,7 +220,7 @@ def _page(pixels: np.ndarray, meta: Metadata) -> dict[str, Any]:
     return layout | {
         "data": pixels[..., 0] if channels == 1 else np.moveaxis(pixels, 2, 0) if planar else pixels,
         "compression": "zlib",
-        "compressionargs": {"level": 3},
+        "compressionargs": {"level": 1},
         "predictor": True,
         "iccprofile": meta.icc,
         "extratags": [] if meta.nodata is None else [(_NODATA, "s", 0, f"{meta.nodata:.17g}")],

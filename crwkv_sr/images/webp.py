@@ -52,9 +52,10 @@ def _chunks(data: bytes) -> Iterator[tuple[bytes, bytes]]:
         position += 8 + (16 if name == b"ANMF" else size + size % 2)  # a frame has its chunks inside it
 
 
-def write(pixels: np.ndarray, meta: Metadata, quality: int | None) -> bytes:
+def write(pixels: np.ndarray, meta: Metadata, quality: int | None, quickly: bool = False) -> bytes:
     # Without loss, "quality" is effort: the default takes four times as long to save a photo's last few percent.
     coding = {"quality": quality} if quality else {"lossless": True, "quality": 25, "method": 1}
+    coding |= {"method": 2 if quality else 0} if quickly else {}  # two to six times as fast, for a few percent
     return pillow.save(pixels, "WEBP", exact=True, exif=meta.exif, icc_profile=meta.icc, xmp=meta.xmp, **coding)
 
 
@@ -66,7 +67,8 @@ def write_frames(file: BinaryIO, frames: Iterable[Frame], kind: str, source: Hea
             flags = 2 + 4 * bool(meta.xmp) + 8 * bool(meta.exif) + 16 * source.alpha + 32 * bool(meta.icc)
             file.write(b"RIFF\0\0\0\0WEBP" + chunk(b"VP8X", struct.pack("<I", flags) + size) + chunk(b"ICCP", meta.icc))
             file.write(chunk(b"ANIM", struct.pack("<4xH", min(meta.plays, 65535))))
-        coded = (chunk(name, body) for name, body in _chunks(write(pixels, Metadata(), quality)) if name in _PIXELS)
+        still = write(pixels, Metadata(), quality, quickly=True)
+        coded = (chunk(name, body) for name, body in _chunks(still) if name in _PIXELS)
         file.write(chunk(b"ANMF", b"".join([bytes(6), size, meta.ticks(1000).to_bytes(3, "little"), b"\2", *coded])))
     finish(file, chunk(b"EXIF", meta.exif) + chunk(b"XMP ", meta.xmp))
 
