@@ -132,6 +132,7 @@ def launch_each_tile(dtypes):
         launch("crm", wide, dtype, True, side=1024)
         launch("channel_mix", wide, dtype, D=4 * wide)
         if dtype != torch.float32:
+            launch("channel_mix", 96, dtype, D=384)
             launch("channel_mix", 48, dtype, True, inference=True, D=192)
             launch("channel_mix", 192, dtype, True, inference=True, D=768)
             launch("crm_finish", 192, dtype, True)

@@ -63,7 +63,7 @@ def _collect(module: nn.Module, halves: list[Half]) -> bool:
 
 
 def _is_ours(module: nn.Module) -> bool:
-    """Containers have no `forward` to run."""
-    forward = type(module).forward
-    is_known = forward in (nn.Module.forward, nn.Identity.forward) or forward.__module__.startswith("crwkv_sr.layers.")
-    return is_known and not is_intercepted(module)
+    """A container has no `forward` to run. A scripted module's class has none to look at."""
+    forward = getattr(type(module), "forward", None)
+    is_layer = str(getattr(forward, "__module__", None)).startswith("crwkv_sr.layers.")
+    return (is_layer or forward in (nn.Module.forward, nn.Identity.forward)) and not is_intercepted(module)
