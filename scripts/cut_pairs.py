@@ -43,7 +43,7 @@ def cut(folder: Path, without: str | None, out: Path) -> None:
     if len(inputs) < 2:
         raise InputError(f"{folder}: at least two pairs are needed, with names such as a_real and a_mean")
     rng, count = np.random.default_rng(0), 0
-    for number, (noisy_name, clean_name) in enumerate(partners(targets, inputs)):
+    for number, (noisy_name, clean_name) in enumerate(pairing.pair_names(inputs, targets).items()):
         pairs = zip(*(squares(read(files[name]), SIDE) for name in (clean_name, noisy_name)), strict=True)
         place = out / "held_out" if number % 8 == 1 else out
         for target, noisy in heapq.nlargest(PER_PAIR, pairs, key=lambda pair: detail(pair[0])):
@@ -52,12 +52,6 @@ def cut(folder: Path, without: str | None, out: Path) -> None:
             for name, square in {"gt": clean, "noisy": noisy, "louder": louder}.items():
                 save(place / name, [pixels.quantise(square[RIM:-RIM, RIM:-RIM], noisy.dtype)], count)
             count += 1
-
-
-def partners(targets: list[str], inputs: list[str]) -> list[tuple[str, str]]:
-    """Each input with its target. A target without an input is passed over."""
-    found = {pairing._without_role(name): name for name in targets}
-    return [(name, found[key]) for name in inputs if (key := pairing._without_role(name)) in found]
 
 
 if __name__ == "__main__":

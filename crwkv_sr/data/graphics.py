@@ -14,7 +14,7 @@ _LETTERS = list(3 * string.ascii_lowercase + string.ascii_uppercase + 2 * string
 
 def flat_colour(rng: np.random.Generator) -> np.ndarray:
     """[3] uint8: mostly white, black or grey, as paper, frames and windows are."""
-    level = rng.choice([255, 255, 0, rng.integers(256), -1])
+    level = rng.choice([255, 255, 0, int(rng.integers(256)), -1])
     return (rng.integers(256, size=3) if level < 0 else np.full(3, level)).astype(np.uint8)
 
 
