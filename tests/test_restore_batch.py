@@ -12,6 +12,7 @@ import zlib
 from contextlib import contextmanager
 from html.parser import HTMLParser
 from pathlib import Path
+from types import SimpleNamespace
 from urllib.parse import unquote, urlsplit
 
 import numpy as np
@@ -24,7 +25,7 @@ from crwkv_sr import images
 from crwkv_sr.archs import OmniRWKVSR
 from crwkv_sr.atomic import replacing
 from crwkv_sr.cli import main
-from crwkv_sr.files import batch, record, task
+from crwkv_sr.files import batch, planning, record, task
 from crwkv_sr.inference import pipeline
 
 
@@ -247,6 +248,18 @@ def test_patterns_and_a_tilde_that_the_shell_left_are_expanded(monkeypatch):
     assert restore("~/a [1]/*.jpg", "--output=~/out") == 0
     crwkv_sr.restore_file("net.pth", "~/a [1]/d.png", "~/out")
     assert set(contents("home/out")) == {"b.jpg", "c.jpg", "d.png"} and not Path("~").exists()
+
+
+def test_the_quote_that_windows_leaves_on_a_folder_is_dropped(monkeypatch):
+    save("my photos/a.png")
+    monkeypatch.setattr(planning, "os", SimpleNamespace(name="nt", path=os.path))
+    assert restore('my photos"', "-o", 'out"') == 0 and set(contents("out")) == {"a.png"}
+
+
+def test_a_range_may_start_below_zero():
+    np.save("a.npy", pixels := np.random.default_rng(0).normal(0, 300, (10, 12)).astype(np.float32))
+    assert restore("a.npy", "-o", "b.npy", "--range", "-1e3", "3e3") == 0
+    assert np.array_equal(np.load("b.npy"), crwkv_sr.restore("net.pth", pixels, value_range=(-1000, 3000)))
 
 
 def test_each_model_of_a_chain_has_its_own_strength():

@@ -1,6 +1,7 @@
 """A video keeps all but its picture's size, or what it lacks is named."""
 
 import io
+import signal
 import sys
 from fractions import Fraction
 
@@ -171,7 +172,7 @@ def test_a_result_that_is_broken_off_is_absent(restore, tmp_path, monkeypatch):
     source, calls = film(tmp_path / "a.mp4", times=range(0, 1600, 40)), iter([pipeline.run_together] * 2)
 
     def interrupt(*args, **options):
-        raise KeyboardInterrupt
+        signal.raise_signal(signal.SIGTERM)
 
     monkeypatch.setattr(pipeline, "run_together", lambda *args, **options: next(calls, interrupt)(*args, **options))
     assert restore(source, code=130) is None

@@ -6,11 +6,13 @@ Results that the same command has already made are kept, so an interrupted batch
 
 import argparse
 import re
+import signal
 from collections import Counter
 from pathlib import Path
 
 from crwkv_sr.checkpoints.bundled import BUNDLED
 from crwkv_sr.commands._flags import add_imports
+from crwkv_sr.signals import handling, stop_signals
 
 _FORMATS = "png jpg jpeg webp tif tiff bmp heic heif avif gif npy mp4 mov mkv webm"
 
@@ -81,7 +83,8 @@ def run(args: argparse.Namespace) -> int:
     )
     work = plan(args.inputs, args.output, kind=by_name(args.format), compare=args.compare)
     keep_freed_memory()
-    tally = restore_files(Recipe.of(args.model, settings, choose_device(args.device)), work, output)
+    with handling(stop_signals(), signal.default_int_handler):  # which clears away a half-written video
+        tally = restore_files(Recipe.of(args.model, settings, choose_device(args.device)), work, output)
 
     kinds = Counter(path.suffix.lower() or "no suffix" for path in work.skipped)
     named = ", ".join(f"{count} {suffix}" for suffix, count in kinds.most_common(5)) + ", ..." * (len(kinds) > 5)

@@ -182,9 +182,8 @@ def write_frames(file: BinaryIO, frames: Iterator[Frame], kind: str, header: Hea
         chapters = [one for one in movie.streams.data if one.name == "bin_data" and movie.chapters()]
         left = [one for one in movie.streams if one.index not in copies and one not in chapters]
         lost += [f"its {one.type} stream {one.index}" for one in left]
-        recoded = {
-            one: 0 for one in movie.streams.audio if copies[one.index].codec_context.is_encoder
-        }  # samples so far
+        # The sound that is coded afresh, with the count of its samples so far.
+        recoded = {one: 0 for one in movie.streams.audio if copies[one.index].codec_context.is_encoder}
         lost += [f"the coding of its sound ({one.codec_context.name})" for one in recoded]
         packets, converter, durations = movie.demux(), VideoReformatter(), dict[int, int]()
 
@@ -198,10 +197,8 @@ def write_frames(file: BinaryIO, frames: Iterator[Frame], kind: str, header: Hea
                 if packet.stream in recoded:
                     for sound in packet.decode():  # some have no time, or overlap
                         sound.pts = max(round((sound.time or 0) * sound.sample_rate), recoded[packet.stream])
-                        sound.time_base, recoded[packet.stream] = (
-                            Fraction(1, sound.sample_rate),
-                            sound.pts + sound.samples,
-                        )
+                        sound.time_base = Fraction(1, sound.sample_rate)
+                        recoded[packet.stream] = sound.pts + sound.samples
                         result.mux(copy.encode(sound))
                     result.mux([] if packet.size else copy.encode(None))  # an empty packet ends a stream
                 elif packet.size and copy is not picture:
