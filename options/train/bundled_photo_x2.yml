@@ -47,7 +47,7 @@ path:
   pretrain_network_g: photo-x2
 
 train:
-  total_iter: 2000
+  total_iter: 1500
   warmup_iter: 100
   optim_g: {type: Muon, lr: 6.0e-4, weight_decay: 0.03}
   scheduler: {type: HoldDecayLR, hold: 0.2, eta_min: 1.0e-5, shape: linear}
@@ -60,7 +60,7 @@ train:
   cuda_graph: true
 
 val:
-  val_freq: 1000
+  val_freq: 1500
   save_img: false
   metrics:
     psnr: {type: calculate_psnr, crop_border: scale, test_y_channel: true}
