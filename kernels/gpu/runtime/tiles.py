@@ -29,7 +29,7 @@ _HALF_PRECISION = {
     "gated output": {192: [_Matrix(64, 4)]},  # 96
     "channel mix": {
         48: [_Matrix(128, 4, 32), _Matrix(64, 4, 64)],  # 48
-        96: [_Matrix(64, 4, 64), _Matrix(128, 8, 32)],  # 96
+        96: [_Matrix(64, 4, 64)],  # 96
         192: [_Matrix(128, 8, 32)],  # 192
     },
     "project backward": {96: [_Matrix(64, 4)]},  # 96
