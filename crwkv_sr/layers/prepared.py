@@ -4,7 +4,7 @@ Nothing outlasts that call, and only our own code runs during it. So no copy can
 """
 
 from collections.abc import Callable
-from functools import wraps
+from functools import update_wrapper
 from typing import Any, TypeVar, cast
 
 import torch
@@ -21,7 +21,6 @@ _Forward = TypeVar("_Forward", bound=Callable[..., Tensor])
 def prepared(forward: _Forward) -> _Forward:
     """Decorates a `forward` that runs blocks. If a hook or another's module rules the whole out, its parts each try."""
 
-    @wraps(forward)
     def wrapper(module: nn.Module, *inputs: Any, **named: Any) -> Tensor:
         if torch.compiler.is_compiling() or not inputs or (ready := _ready(module, inputs[0])) is None:
             return forward(module, *inputs, **named)
@@ -33,7 +32,7 @@ def prepared(forward: _Forward) -> _Forward:
 
     # `torch.compile` keeps its graphs, and counts them against its limit, by code object.
     wrapper.__code__ = wrapper.__code__.replace(co_name=forward.__qualname__.replace(".", "_"))
-    return cast(_Forward, wrapper)
+    return cast(_Forward, update_wrapper(wrapper, forward))
 
 
 def _ready(module: nn.Module, x: object) -> Ready | None:

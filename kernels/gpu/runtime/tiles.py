@@ -80,7 +80,8 @@ def matrix_tiles(kind: str, x: Tensor, hidden: int = 0) -> list[Config]:
 
 @cache
 def _matrix_tiles(kind: str, C: int, D: int, itemsize: int, shared: int) -> list[Config]:
-    by_width, configs = (_FLOAT32 if itemsize == 4 else _HALF_PRECISION)[kind], []
+    by_width = (_FLOAT32 if itemsize == 4 else _HALF_PRECISION)[kind]
+    configs: list[Config] = []
     for tile in next((listed for widest, listed in by_width.items() if widest >= C), []):
         step = math.gcd(tile.BH, D) if D else 0  # which leaves no ragged end
         for stages in range(tile.num_stages, 0, -1):
