@@ -137,7 +137,7 @@ def test_triton_with_rows_in_any_pieces(name, width):
 @needs_triton
 @pytest.mark.parametrize(
     ("capability", "width", "stages"),
-    [(90, 96, [3]), (90, 192, [3]), (None, 96, [2]), (None, 192, []), (90, 256, []), (75, 48, [])],
+    [(90, 96, [3]), (90, 192, [3]), (None, 96, [2]), (None, 192, []), (89, 176, []), (90, 256, []), (75, 48, [])],
 )
 def test_a_tile_takes_the_stages_that_fit_its_card_or_gives_way_to_torch(capability, width, stages, monkeypatch):
     from crwkv_sr.kernels.gpu.runtime import card, tiles

@@ -80,6 +80,8 @@ def matrix_tiles(kind: str, x: Tensor, hidden: int = 0) -> list[Config]:
 
 @cache
 def _matrix_tiles(kind: str, C: int, D: int, itemsize: int, shared: int) -> list[Config]:
+    if C > 128 and C.bit_count() > 2:  # three such pieces take 108 KB on their way out, whatever the stages
+        return []
     by_width = (_FLOAT32 if itemsize == 4 else _HALF_PRECISION)[kind]
     configs: list[Config] = []
     for tile in next((listed for widest, listed in by_width.items() if widest >= C), []):
