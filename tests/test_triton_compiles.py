@@ -22,8 +22,8 @@ TARGETS = {
 }
 LOWEST = os.environ.get("CRWKV_SR_LOWEST_TRITON")  # a folder that holds it, as .ci/run makes one
 MOST_SPILLED = 64  # bytes of a thread
-# A kernel that holds whole rows may put more aside before and after its loop, as the quickest on an H200 did.
-MOST_SPILLED_OUTSIDE_LOOPS = 1536
+# These hold whole rows, and put more aside before and after their loops. The first two were the quickest on an H200 so.
+MOST_SPILLED_OUTSIDE_LOOPS = {"_channel_mix": 1400, "_project_backward": 192, "_channel_mix_backward": 192}
 BETWEEN_PRODUCTS = "_blend _blend_backward _gate _gate_backward _activate _add_gated _add_gated_backward"
 
 
@@ -34,8 +34,8 @@ def kernel_names(argument=""):
 
 
 def spills_too_much(kernel):
-    around_its_loop = "PRECISION" in kernel and kernel.get("spills in loops") == 0
-    return kernel["spilled"] > (MOST_SPILLED_OUTSIDE_LOOPS if around_its_loop else MOST_SPILLED)
+    allowed = MOST_SPILLED_OUTSIDE_LOOPS if kernel.get("spills in loops") == 0 else {}
+    return kernel["spilled"] > allowed.get(kernel["name"], MOST_SPILLED)
 
 
 def compiled(target, **environment):
