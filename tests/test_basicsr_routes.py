@@ -14,6 +14,7 @@ import pytest
 import torch
 import yaml
 from basicsr.utils import registry
+from PIL import Image
 from runs import CRWKV, OMNI, PAIRS, PATCHES, TEST, assert_identical, photo, refusal, weights, write_options
 
 import crwkv_sr
@@ -163,17 +164,19 @@ def checkout():
 
 def shrunk(recipe):
     """A shipped recipe with tiny data and a tiny network. Only values change."""
-    text = re.sub(r"dataroot_lq: datasets/[\w/.-]+", "dataroot_lq: noisy", recipe.read_text())
+    scale = yaml.safe_load(recipe.read_text())["scale"]
+    text = re.sub(r"dataroot_lq: datasets/[\w/.-]+", f"dataroot_lq: inputs{scale}", recipe.read_text())
     opt = yaml.safe_load(re.sub(r"datasets/[\w/.-]+", "gt", text))
     if "train" in opt:
         tiny = OMNI if opt["network_g"]["type"] == "OmniRWKVSR" else CRWKV | {"num_fmix_blocks": [0, 0, 0, 1]}
         opt["network_g"] |= {key: value for key, value in tiny.items() if key != "upscale"}
         opt["datasets"]["train"] |= {
-            "gt_size": 12 if opt["scale"] == 3 else 8,
+            "gt_size": 32 if "network_d" in opt else 12 if scale == 3 else 8,
             "batch_size_per_gpu": 2,
             "num_worker_per_gpu": 0,
         }
         opt["train"] |= {"total_iter": 2, "compile": False, "cuda_graph": False}
+        opt["train"] |= {"net_d_init_iters": 1} if "network_d" in opt else {}
         opt["path"]["pretrain_network_g"] = None
     else:
         name = f"x{opt['scale']}.pth"
@@ -185,12 +188,18 @@ def shrunk(recipe):
 
 
 def test_link_lets_unmodified_scripts_run_every_shipped_recipe(checkout):
-    shutil.copytree("gt", "noisy")
+    for scale in 1, 2, 4:
+        Path(f"inputs{scale}").mkdir()
+        for path in Path("gt").iterdir():
+            Image.open(path).reduce(scale).save(Path(f"inputs{scale}", path.name))
     recipes = [shrunk(recipe) for recipe in sorted(REPOSITORY.glob("options/t*/*.yml"))]
     (checkout / "basicsr/archs/mine_arch.py").write_text("from crwkv_sr.archs import CRWKV\n")  # an early import
     assert main(["link", str(checkout)]) == main(["link", str(checkout / "basicsr")]) == 0
     code = f"""
 import runpy, sys
+from torchvision.models import vgg
+import crwkv_sr.losses.vgg
+crwkv_sr.losses.vgg.vgg16_weights = lambda: vgg.make_layers(vgg.cfgs["D"]).state_dict()  # and not the hub's
 for kind, file, _ in {recipes!r}:
     sys.argv = [kind, "-opt", file]
     runpy.run_path(f"BasicSR/basicsr/{{kind}}.py", run_name="__main__")

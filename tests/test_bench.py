@@ -352,7 +352,7 @@ def test_check_passes_on_the_fastest_backend(monkeypatch, capsys):
     assert main(["bench", "--check", "--quick", "--device", "cpu"]) == 0
     lines = capsys.readouterr().out.splitlines()
     assert lines[-1] == f"{len(lines) - 2} of {len(lines) - 2} trials within tolerance"
-    assert {line.split()[2] for line in lines[1:-1]} == set(OPERATORS)
+    assert {line.split()[2] for line in lines[1:-1]} == set(OPERATORS) - {"fold_many"}  # which only a GPU needs
 
 
 @pytest.mark.parametrize("fault", ["output", "gradient", "nan", "launch"])
