@@ -27,7 +27,7 @@ def test_the_demo_never_trains_on_its_test_photos():
     assert all(path.is_file() for paths in demo.PHOTOS.values() for path in paths)
 
 
-@pytest.mark.parametrize(("task", "iterations", "gain"), [("sr", 30, 0.6), ("denoise", 40, 0.6)])
+@pytest.mark.parametrize(("task", "iterations", "gain"), [("sr", 30, 0.6), ("denoise", 70, 2)])
 def test_the_demo_learns(small_photos, tmp_path, capsys, task, iterations, gain):
     assert main(["demo", "--task", task, "--iterations", str(iterations), "-o", str(tmp_path)]) == 0
     assert float(re.search(r"(\S+) dB against", capsys.readouterr().out)[1]) > gain
