@@ -101,7 +101,7 @@ def test_a_pixel_font_keeps_its_strokes_and_gets_no_colour(name):
     text = crwkv_sr.restore(name, np.array(screen))[16 * scale :]
     assert np.ptp(text, axis=2).max() <= 1
     seen = cv2.resize(text, None, fx=1 / scale, fy=1 / scale, interpolation=cv2.INTER_AREA)
-    assert np.array_equal(seen < 96, np.array(screen)[16:] < 96)
+    assert np.abs(seen.astype(int) - np.array(screen)[16:]).max() < 50  # untrained on screens: over 70
 
 
 def test_denoise_removes_noise_and_leaves_a_clean_photo_alone():
