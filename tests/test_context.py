@@ -58,7 +58,7 @@ def test_small_tiles_lose_little_on_a_noisy_picture():
     net, clean = crwkv_sr.load("denoise"), gravel_path(1000)
     noisy = CameraNoise(sigma=10, clean=0, white=0)(clean, np.random.default_rng(0))
     whole, tiles = (psnr(clean, crwkv_sr.restore(net, noisy, tile=tile)) for tile in (0, 208))
-    assert tiles != whole and tiles == pytest.approx(whole, abs=0.2)  # nearly all of it since FMix sees one tile
+    assert tiles != whole and tiles == pytest.approx(whole, abs=0.1)
 
 
 def test_a_noisy_picture_scores_as_it_does_whole():

@@ -1,4 +1,4 @@
-# The last run of the bundled denoise, which it takes as its start. docs/model-card.md describes the data.
+# Trains the bundled denoise on, as it was trained. docs/model-card.md describes the data.
 name: denoise
 model_type: RestorationModel
 scale: 1

@@ -1,4 +1,4 @@
-# The last run of the bundled sharp-x4, which it takes as its start. docs/model-card.md describes the data.
+# Trains the bundled sharp-x4 on, against a new critic. docs/model-card.md describes the data.
 name: sharp-x4
 model_type: RestorationModel
 scale: 4

@@ -1,4 +1,4 @@
-# The last run of the bundled sr-x2, which it takes as its start. docs/model-card.md describes the data.
+# Trains the bundled sr-x2 on, as it was trained. docs/model-card.md describes the data.
 name: sr-x2
 model_type: RestorationModel
 scale: 2
