@@ -16,7 +16,6 @@ import crwkv_sr
 from crwkv_sr.checkpoints.bundled import BUNDLED
 from crwkv_sr.checkpoints.loading import description_of
 from crwkv_sr.data import pixels
-from crwkv_sr.data.camera import CameraNoise
 
 ROOT = Path(__file__).parents[1]
 PAGE = (ROOT / "docs/benchmarks.md").read_text(encoding="utf-8")
@@ -110,13 +109,18 @@ def test_denoise_removes_noise_and_leaves_a_clean_photo_alone():
     assert psnr(photo, crwkv_sr.restore("denoise", photo)) > 40
 
 
-def test_denoise_takes_no_frame_or_transparency_for_proof_that_a_photo_is_clean():
-    photo = pixels.expose(skimage.data.coffee()[100:260, 200:360], -1)
-    given, margin = CameraNoise(sigma=25, clean=0, white=0, processed=0)(photo, np.random.default_rng(0)), 48
-    around, inside = ((margin, margin), (margin, margin), (0, 0)), np.s_[margin:-margin, margin:-margin, :3]
-    alone = psnr(photo, crwkv_sr.restore("denoise", given))
-    for picture in np.pad(given, around, constant_values=255), np.pad(np.insert(given, 3, 255, 2), around):
-        assert psnr(photo, crwkv_sr.restore("denoise", picture)[inside]) > alone - 0.3
+def test_denoise_takes_no_frame_or_transparency_for_proof_that_a_photo_is_clean(data_root):
+    """On real noise, where a frame can cost a denoiser several dB. Synthetic noise does not show the fault."""
+    if not (folder := data_root / "SIDD_val_40").exists():
+        pytest.skip(f"{folder} is absent (see datasets/README.md)")
+    net, around, scores = crwkv_sr.load("denoise"), ((64, 64), (64, 64), (0, 0)), []
+    for files in zip(*(sorted(folder.glob(f"{side}/*"))[2::5] for side in ("noisy", "gt")), strict=True):
+        given, photo = (np.array(Image.open(file).convert("RGB")) for file in files)
+        padded = np.pad(given, around, constant_values=255), np.pad(np.insert(given, 3, 255, 2), around)
+        results = crwkv_sr.restore(net, given), *(crwkv_sr.restore(net, x)[64:-64, 64:-64, :3] for x in padded)
+        scores.append([psnr(photo[16:-16, 16:-16], x[16:-16, 16:-16]) for x in results])  # less its own edge
+    alone, *others = np.mean(scores, 0)
+    assert min(others) > alone - 0.5
 
 
 @pytest.mark.parametrize("period", [2, 3, 5])
