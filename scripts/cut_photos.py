@@ -75,12 +75,11 @@ def draw(out: Path, count: int) -> None:
     patterns.write(out / "whole", out / "patterns", count)
     save(out / "tones", (graphics.printed_tone(LEAST, rng) for _ in range(count)))
     for number in range(count):
-        photo = read(photos[rng.integers(len(photos))])
-        save(out / "lines", [patterns.with_faint_lines(photo[:LEAST, :LEAST], rng)], number)
-        screen = graphics.screen(photo, LEAST, rng)
+        screen = graphics.screen(read(photos[rng.integers(len(photos))]), LEAST, rng)
         for scale in 1, 2, 4:
             size = [LEAST * scale] * 2
             save(out / "screens" / f"x{scale}", [cv2.resize(screen, size, interpolation=cv2.INTER_AREA)], number)
+    save(out / "lines", (patterns.with_faint_lines(read(photo), rng) for photo in photos))
 
 
 def cut(folders: list[Path], out: Path, count: int) -> None:

@@ -62,6 +62,7 @@ def test_everything_is_registered_and_the_hosts_names_stay(monkeypatch):
         "FeatureCritic",
         "FeatureLoss",
         "GridLoss",
+        "LineLoss",
         "ToneLoss",
         "calculate_dists",
         "calculate_lpips",

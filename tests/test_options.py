@@ -71,6 +71,7 @@ def test_a_misspelt_key_is_refused_with_the_nearest(key, nearest):
         ("train:optim_g:lr=0,001", "train:optim_g:lr must be a number"),
         ("train:ema_decay=1", "ema_decay must be less than 1, not 1"),
         ("train:amp=true", "train:amp must be 'auto', 'bfloat16', 'float16' or False"),
+        ("train:pixel_opt={type: LineLoss, emphasis: -1}", "train:pixel_opt:emphasis"),
         ("train:pixel_opt=L1Loss", "train:pixel_opt must be a section"),
         ("val:metrics:psnr:test_y_channel=flase", "must be true or false"),
         ("val:metrics:pnsr:crop_border=4", "val:metrics:pnsr is misspelt"),

@@ -52,6 +52,7 @@ def everything(model):
         {"train__optim_g": {"type": "AdamW", "lr": 0.01}, "train__pixel_opt": {"type": "MSELoss"}},
         {"train__optim_g": {"type": "RMSprop", "lr": 0.01}, "train__pixel_opt": {"type": "CharbonnierLoss"}},
         {"train__optim_g": MUON, "network_g": OMNI},
+        {"train__pixel_opt": {"type": "LineLoss"}},
     ],
 )
 def test_replaying_gives_the_weights_and_the_log_of_ordinary_steps(changes):

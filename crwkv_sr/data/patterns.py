@@ -14,6 +14,7 @@ from crwkv_sr.data.source import GT, Source
 from crwkv_sr.errors import InputError
 
 _FINE = 3  # drawn this many times as large, then averaged down
+_AREA_PER_LINE = 10_000  # pixels
 _LETTERS = list(string.ascii_letters + string.digits + " " * 12)
 
 
@@ -45,13 +46,20 @@ def draw(photos: Sequence[np.ndarray], side: int, rng: np.random.Generator) -> n
 
 
 def with_faint_lines(photo: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Return a square 8-bit `photo` with wires that are only a little lighter or darker than what lies behind them."""
-    canvas = photo.astype(np.float32)
-    for _ in range(4):
-        cover = cv2.resize(
-            _wires(len(photo) * _FINE, rng).astype(np.float32), photo.shape[:2], interpolation=cv2.INTER_AREA
-        )
-        canvas += cover[..., None] * (rng.choice([-1, 1]) * log_uniform(rng, 10, 60))
+    """Return an 8-bit `photo` with wires that are only a little lighter or darker than what lies behind them.
+
+    They lie far apart: among many, a network learns to expect a line only where it sees another.
+    """
+    canvas, (height, width) = photo.astype(np.float32), photo.shape[:2]
+    for fine in 1, _FINE, _FINE:  # a third are stepped, as on a screen
+        page = np.zeros((height * fine, width * fine), np.float32)
+        for _ in range(rng.poisson(height * width / _AREA_PER_LINE / 3)):
+            middle, half = rng.random(2) * (width, height), rng.normal(0, 100, 2)
+            half[rng.integers(2)] *= rng.random() > 0.15  # some are upright or level
+            curve = _curve(middle - half, middle + half, rng.normal(0, 0.3, 2) * half[::-1]) * fine
+            contrast = float(rng.choice([-1, 1])) * log_uniform(rng, 10, 60)
+            _draw(page, curve, contrast, int(rng.integers(2, 6)) if fine > 1 else 1)
+        canvas += cv2.resize(page, (width, height), interpolation=cv2.INTER_AREA)[..., None]
     return pixels.quantise(canvas, photo.dtype)
 
 
@@ -95,12 +103,22 @@ def _stripes(t: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 def _wires(size: int, rng: np.random.Generator) -> np.ndarray:
     """Lone curves from a third of a pixel to two pixels wide, as wires, hairs and twigs are."""
-    page, t = np.zeros((size, size), np.uint8), np.linspace(0, 1, 64)[:, None]
+    page = np.zeros((size, size), np.uint8)
     for _ in range(rng.integers(4, 20)):
         start, end = rng.uniform(-0.2, 1.2, (2, 2)) * size
-        curve = start + t * (end - start) + t * (1 - t) * rng.normal(0, 0.4 * size * rng.random(), 2)
-        cv2.polylines(page, [curve.astype(np.int32)], False, 255, int(rng.integers(1, 2 * _FINE)))
+        _draw(
+            page, _curve(start, end, rng.normal(0, 0.4 * size * rng.random(), 2)), 255, int(rng.integers(1, 2 * _FINE))
+        )
     return page > 0
+
+
+def _curve(start: np.ndarray, end: np.ndarray, sag: np.ndarray) -> np.ndarray:
+    t = np.linspace(0, 1, 64)[:, None]
+    return start + t * (end - start) + t * (1 - t) * sag
+
+
+def _draw(page: np.ndarray, curve: np.ndarray, ink: float, width: int) -> None:
+    cv2.polylines(page, [curve.astype(np.int32)], False, ink, width)
 
 
 def _lettering(size: int, rng: np.random.Generator) -> np.ndarray:
