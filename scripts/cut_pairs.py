@@ -16,7 +16,9 @@ from crwkv_sr.data import pairing, pixels
 from crwkv_sr.errors import InputError
 
 SIDE, PER_PAIR = 384, 20
-RIM = 4  # of a square, which registering fills with a mirror image
+NOISE_SIDE = 256
+INSIDE = np.s_[4:-4, 4:-4]  # registering fills a square's rim with a mirror image
+Pair = tuple[np.ndarray, np.ndarray]  # clean, noisy
 
 
 def registered(clean: np.ndarray, noisy: np.ndarray) -> np.ndarray:
@@ -35,6 +37,20 @@ def registered(clean: np.ndarray, noisy: np.ndarray) -> np.ndarray:
     return moved + cv2.GaussianBlur(noisy - moved, (0, 0), 24)
 
 
+def paired_squares(photos: Pair, side: int) -> list[Pair]:
+    return list(zip(squares(photos[0], side), squares(photos[1], side), strict=True))
+
+
+def unclipped(photos: Pair) -> list[Pair]:
+    """Squares in which neither black nor white hides much of the noise."""
+    return [pair for pair in paired_squares(photos, NOISE_SIDE) if np.isin(pair[1], (0, 255)).mean() < 0.02]
+
+
+def noise(pair: Pair) -> np.ndarray:
+    """The noise alone, about a level of 128."""
+    return pixels.quantise(128 + pair[1].astype(np.float32) - registered(*pair), pair[1].dtype)
+
+
 def cut(folder: Path, without: str | None, out: Path) -> None:
     if out.exists():
         raise InputError(f"{out} exists already")
@@ -42,16 +58,17 @@ def cut(folder: Path, without: str | None, out: Path) -> None:
     targets, inputs = pairing.split_roles([name for name in files if not without or without not in name])
     if len(inputs) < 2:
         raise InputError(f"{folder}: at least two pairs are needed, with names such as a_real and a_mean")
-    rng, count = np.random.default_rng(0), 0
     for number, (noisy_name, clean_name) in enumerate(pairing.pair_names(inputs, targets).items()):
-        pairs = zip(*(squares(read(files[name]), SIDE) for name in (clean_name, noisy_name)), strict=True)
-        place = out / "held_out" if number % 8 == 1 else out
-        for target, noisy in heapq.nlargest(PER_PAIR, pairs, key=lambda pair: detail(pair[0])):
-            clean = registered(target, noisy)
-            louder = clean + rng.uniform(1.2, 2) * (noisy - clean)
-            for name, square in {"gt": clean, "noisy": noisy, "louder": louder}.items():
-                save(place / name, [pixels.quantise(square[RIM:-RIM, RIM:-RIM], noisy.dtype)], count)
-            count += 1
+        photos = read(files[clean_name]), read(files[noisy_name])
+        place, first = out / "held_out" if number % 8 == 1 else out, number * PER_PAIR
+        richest = heapq.nlargest(PER_PAIR, paired_squares(photos, SIDE), key=lambda pair: detail(pair[0]))
+        save(place / "gt", (pixels.quantise(registered(*pair)[INSIDE], pair[1].dtype) for pair in richest), first)
+        save(place / "noisy", (noisy[INSIDE] for _, noisy in richest), first)
+        save(
+            place / "noise",
+            map(noise, heapq.nsmallest(PER_PAIR, unclipped(photos), key=lambda pair: detail(pair[0]))),
+            first,
+        )
 
 
 if __name__ == "__main__":

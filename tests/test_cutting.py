@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import skimage.data
 
+import crwkv_sr
 from crwkv_sr import images
 from crwkv_sr.errors import InputError
 
@@ -43,9 +44,36 @@ def test_a_pair_is_brought_into_register_and_a_camera_can_be_left_out(script, tm
         cv2.imwrite(tmp_path / f"{name}_Real.png", noisy)
     cv2.imwrite(tmp_path / "B_mean.png", scene)
     script("cut_pairs").cut(tmp_path, "Sony", tmp_path / "out")
-    assert len(images.find_images(tmp_path / "out")) == 6
-    gt, lq, louder = (
-        cv2.imread(tmp_path / "out" / name / "0000.png").astype(float) for name in ("gt", "noisy", "louder")
+    assert len(images.find_images(tmp_path / "out")) == 2 * (2 + 4)  # both sides, and four squares of noise
+    gt, lq, noise = (
+        cv2.imread(tmp_path / "out" / name / "0000.png").astype(float) for name in ("gt", "noisy", "noise")
     )
     assert np.sqrt(np.square(lq - gt).mean()) == pytest.approx(2, abs=0.15)
-    assert 1.15 < (louder - gt).std() / (lq - gt).std() < 2.05
+    assert np.sqrt(np.square(noise - 128).mean()) == pytest.approx(2, abs=0.2)
+
+
+@pytest.fixture
+def photos(tmp_path):
+    (tmp_path / "photos").mkdir()
+    cv2.imwrite(tmp_path / "photos/coffee.png", skimage.data.coffee() // 2 + 64)
+    return tmp_path / "photos"
+
+
+def test_grafted_pairs_differ_by_the_noise_that_was_given(script, photos, tmp_path):
+    (tmp_path / "noise").mkdir()
+    stripes = np.random.default_rng(0).normal(128, 4, (256, 1, 1)).round().astype(np.uint8)
+    cv2.imwrite(tmp_path / "noise/0.png", np.tile(stripes, (1, 256, 3)))
+    script("graft_noise").graft(tmp_path / "noise", [photos], tmp_path / "out", 4)
+    pairs = list(zip(*(images.find_images(tmp_path / "out" / side) for side in ("gt", "noisy")), strict=True))
+    assert len({gt.read_bytes() for gt, _ in pairs}) == 4
+    for gt, noisy in pairs:
+        added = cv2.imread(noisy).astype(float) - cv2.imread(gt)
+        assert 1.5 < added.std() < 16
+        assert max(added.mean(axis).std() for axis in (0, 1)) > 0.8 * added.std()  # still stripes
+
+
+def test_taught_targets_are_the_models_own_results(script, photos, tmp_path):
+    script("teach_pairs").teach("photo-x2", [photos], tmp_path / "out", 1)
+    lq, gt = (cv2.imread(tmp_path / "out" / side / "0000.png", cv2.IMREAD_COLOR_RGB) for side in ("lq", "gt"))
+    assert lq.shape == (48, 48, 3)
+    assert np.array_equal(gt, crwkv_sr.restore("photo-x2", lq))
