@@ -87,7 +87,7 @@ path:
   pretrain_network_g: denoise
 
 train:
-  total_iter: 13000
+  total_iter: 17000
   warmup_iter: 100
   optim_g: {type: Muon, lr: 2.0e-3, weight_decay: 0.03}
   scheduler: {type: HoldDecayLR, hold: 0.1, eta_min: 1.0e-5, shape: linear}
