@@ -103,6 +103,10 @@ def test_a_pixel_font_keeps_its_strokes_and_gets_no_colour(name):
     assert np.abs(seen.astype(int) - np.array(screen)[16:]).max() < 50  # untrained on screens: over 70
 
 
+def test_denoise_is_tuned_on_all_kinds_of_camera_noise():
+    assert description_of(crwkv_sr.load("denoise")).degradation == "camera"
+
+
 def test_denoise_removes_noise_and_leaves_a_clean_photo_alone():
     photo = skimage.data.chelsea()
     assert psnr(photo, crwkv_sr.restore("denoise", noisy(photo, 20))) > psnr(photo, noisy(photo, 20)) + 6
