@@ -124,7 +124,7 @@ def test_denoise_takes_no_frame_or_transparency_for_proof_that_a_photo_is_clean(
         results = crwkv_sr.restore(net, given), *(crwkv_sr.restore(net, x)[64:-64, 64:-64, :3] for x in padded)
         scores.append([psnr(photo[16:-16, 16:-16], x[16:-16, 16:-16]) for x in results])  # less its own edge
     alone, *others = np.mean(scores, 0)
-    assert min(others) > alone - 0.5
+    assert min(others) > alone - 0.25
 
 
 @pytest.mark.parametrize("period", [2, 3, 5])
@@ -134,12 +134,13 @@ def test_denoise_keeps_a_printed_tone(period):
     assert psnr(tone, crwkv_sr.restore("denoise", tone), data_range=255) > 30
 
 
-def test_denoise_keeps_over_half_of_a_thin_line_that_is_little_stronger_than_the_noise():
+@pytest.mark.parametrize(("contrast", "share"), [(16, 0.35), (24, 0.65), (32, 0.75)])
+def test_denoise_keeps_a_thin_line_that_is_about_as_strong_as_the_noise(contrast, share):
     photo, lines = skimage.data.rocket()[:256, :256], np.zeros((256, 256), np.uint8)
     for start in range(10, 256, 50):
-        cv2.line(lines, (start, 0), (256 - start // 2, 255), 32)
+        cv2.line(lines, (start, 0), (256 - start // 2, 255), contrast)
     plain, lined = (crwkv_sr.restore("denoise", noisy(x, 25)) for x in (photo, photo + lines[..., None].astype(int)))
-    assert (lined.astype(float) - plain)[lines > 0].mean() > 0.5 * 32
+    assert (lined.astype(float) - plain)[lines > 0].mean() > share * contrast
 
 
 @pytest.mark.parametrize(("recipe", "subset", "model", "documented_psnr", "documented_ssim"), ROWS)

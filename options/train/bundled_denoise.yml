@@ -13,12 +13,12 @@ datasets:
       - {dataroot_gt: datasets/photos/details, weight: 8}
       - {dataroot_gt: datasets/photos/whole, weight: 8}
       - {dataroot_gt: datasets/photos/patterns, weight: 3, zoom: [1, 1, 1.5, 2]}
-      - &real {dataroot_gt: datasets/SIDD_12/gt, dataroot_lq: datasets/SIDD_12/noisy, weight: 7}
-      - {<<: *real, dataroot_gt: datasets/SIDD_30/gt, dataroot_lq: datasets/SIDD_30/noisy, weight: 1.5}
-      - {<<: *real, dataroot_gt: datasets/RENOIR_36/gt, dataroot_lq: datasets/RENOIR_36/noisy, weight: 2.5}
+      - &real {dataroot_gt: datasets/SIDD_12/gt, dataroot_lq: datasets/SIDD_12/noisy, weight: 22}
+      - {<<: *real, dataroot_gt: datasets/SIDD_30/gt, dataroot_lq: datasets/SIDD_30/noisy, weight: 4}
+      - {<<: *real, dataroot_gt: datasets/RENOIR_36/gt, dataroot_lq: datasets/RENOIR_36/noisy, weight: 3}
       # In-camera JPEGs, as most people's photos are. Their targets lack fine detail; the grafted pairs' have it.
-      - {<<: *real, dataroot_gt: datasets/PolyU_train/gt, dataroot_lq: datasets/PolyU_train/noisy, weight: 9}
-      - {<<: *real, dataroot_gt: datasets/grafted/gt, dataroot_lq: datasets/grafted/noisy, weight: 19}
+      - {<<: *real, dataroot_gt: datasets/PolyU_train/gt, dataroot_lq: datasets/PolyU_train/noisy, weight: 14}
+      - {<<: *real, dataroot_gt: datasets/grafted/gt, dataroot_lq: datasets/grafted/noisy, weight: 16}
       # A phone's raw file, developed without noise reduction: soft, dark and very noisy.
       - &raw
         dataroot_gt: datasets/photos/whole
@@ -42,7 +42,7 @@ datasets:
       # Drawings that are to be kept.
       - &drawn
         dataroot_gt: datasets/photos/lines
-        weight: 20
+        weight: 15
         degradation: {type: camera, clean: 0, white: 0.6, processed: 0.3, sigma: [10, 45]}
         zoom: 1
         exposure: 0
@@ -87,9 +87,9 @@ path:
   pretrain_network_g: denoise
 
 train:
-  total_iter: 17000
+  total_iter: 5000
   warmup_iter: 100
-  optim_g: {type: Muon, lr: 2.0e-3, weight_decay: 0.03}
+  optim_g: {type: Muon, lr: 5.0e-4, weight_decay: 0.03}
   scheduler: {type: HoldDecayLR, hold: 0.1, eta_min: 1.0e-5, shape: linear}
   pixel_opt: {type: LineLoss, emphasis: 5, eps: 5.0e-5} # weighs weak and strong noise alike, up to about 43 dB
   saturate: true # so that white and black can come out pure
@@ -99,7 +99,7 @@ train:
   cuda_graph: true
 
 val:
-  val_freq: 3000
+  val_freq: 2500
   save_img: false
   metrics:
     psnr: {type: calculate_psnr, crop_border: 0}
