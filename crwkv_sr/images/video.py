@@ -10,6 +10,7 @@ from typing import Any, BinaryIO
 
 import av
 import numpy as np
+from av.filter import Graph
 from av.video.reformatter import Interpolation as Flag
 from av.video.reformatter import VideoReformatter
 
@@ -47,7 +48,7 @@ def _open(source: Source) -> Iterator[tuple[Any, Any]]:
 
 def _decoded(source: Source, interlaced: bool) -> Iterator[Any]:
     with _open(source) as (movie, stream):
-        stream.codec_context.thread_type, graph = "AUTO", av.filter.Graph()
+        stream.codec_context.thread_type, graph = "AUTO", Graph()
         if interlaced:
             graph.link_nodes(graph.add_buffer(stream), graph.add("bwdif", "send_frame"), graph.add("buffersink"))
         end = 0
