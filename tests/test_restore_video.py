@@ -183,3 +183,10 @@ def test_without_pyav_the_message_says_what_to_install(restore, tmp_path, monkey
     monkeypatch.setitem(sys.modules, "av", None)
     monkeypatch.delitem(sys.modules, "crwkv_sr.images.video", raising=False)
     assert restore(source, code=1) is None and "a.mp4: video needs PyAV: pip install av" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("width", [36, 48])
+def test_a_narrow_hevc_result_is_coded_without_the_tree_that_overruns_its_buffer(restore, tmp_path, width):
+    result = restore(film(tmp_path / "a.mov", layout="yuv420p10le"), "--size", f"{width}x999")
+    assert watched(result)[0].width == width
+    assert b" no-cutree" in result.read_bytes()  # x265 lists its settings in the stream

@@ -177,6 +177,8 @@ def write_frames(file: BinaryIO, frames: Iterator[Frame], kind: str, header: Hea
         must_be_even = coder.name.startswith("libx") and "444" not in coder.pix_fmt
         spare = [(0, side % 2 * must_be_even) for side in pixels.shape[:2]]
         coder.height, coder.width = pixels.shape[0] + spare[0][1], pixels.shape[1] + spare[1][1]
+        if coder.name == "libx265" and coder.width < 64:  # on so narrow a frame, its cutree corrupts the heap
+            coder.options["x265-params"] += ":cutree=0"
         lost = ["the odd size (an edge is repeated)"] * bool(np.any(spare))
         lost += ["bits beyond 10"] * (meta.bits > 10 and coder.name != "ffv1")
         lost += ["the pixels' aspect ratio"] * (coder.sample_aspect_ratio != 1 and kind == "WEBM")
